@@ -1,0 +1,177 @@
+"""A run's checkpoints: resuming, saving and pruning."""
+
+import fcntl
+import math
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lib.config import FREE, require, to_yaml, walk
+from lib.distributed import gather, say
+from lib.errors import BadFile, UserError
+from lib.files import atomic_file
+from lib.schemas.common import Config
+from lib.weights import load_weights, read_file
+
+FORMAT_VERSION = 1
+
+
+def steps_to_keep(steps: Collection[int], last: int, tier_base: int, interval: int) -> set[int]:
+    """The `last` newest and, with a base b, every b^k-th save among those b^k or more saves old."""
+    keep = set(sorted(steps)[-last:])
+    for step in steps if tier_base else ():
+        age, spacing = (max(steps) - step) // interval, 1
+        while spacing * tier_base <= age:
+            spacing *= tier_base
+        if step % (spacing * interval) == 0:
+            keep.add(step)
+    return keep
+
+
+def _experiment(cfg: Config, global_batch: int, train_files: int) -> dict[str, Any]:
+    """What must not change within one run folder."""
+    keys = {key: value for key, value, notes in walk(cfg) if FREE not in notes}
+    for key in keys:
+        if key.endswith(("_data_dir", "_fileslist")):
+            keys[key] = [os.path.normpath(path) for path in keys[key]]
+    batch = "the global batch (data.batch_size x data.gradient_accumulation_steps x ranks)"
+    return keys | {batch: global_batch, "the number of training files": train_files}
+
+
+def _check_replicas(name: str, module: nn.Module) -> None:
+    sums = [parameter.detach().double().sum() for parameter in module.parameters()]
+    if sums and len({repr(part) for part in gather(torch.stack(sums).tolist())}) > 1:
+        raise RuntimeError(f"the ranks hold different parameters in {name!r}; nothing was saved")
+
+
+class Checkpoints:
+    """`state` names all that is saved; each value has state_dict() and load_state_dict()."""
+
+    def __init__(
+        self, cfg: Config, state: Mapping[str, Any], global_batch: int, train_files: int
+    ) -> None:
+        self.cfg, self.state = cfg, state
+        self.run_folder = Path(cfg.data.train_output_dir)
+        self.experiment = _experiment(cfg, global_batch, train_files)
+        self.written: list[int] = []  # only these are ever deleted
+        self.best_step, self.best_error = 0, math.inf
+        if dist.get_rank() == 0:
+            self._lock_folder()
+        dist.barrier()
+
+    def _lock_folder(self) -> None:
+        (self.run_folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        self.lock = os.open(self.run_folder / ".lock", os.O_CREAT | os.O_WRONLY, 0o666)
+        try:
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with this process
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another job is training in {self.run_folder}") from None
+        for leftover in self.run_folder.glob("checkpoints/.partial-checkpoint-*.pt"):
+            leftover.unlink()
+
+    def _path(self, step: int) -> Path:
+        return self.run_folder / "checkpoints" / f"checkpoint-{step}.pt"
+
+    def _newest_whole(self) -> tuple[Path, dict[str, Any]] | None:
+        names = os.listdir(self.run_folder / "checkpoints")
+        steps = [int(m[1]) for name in names if (m := re.fullmatch(r"checkpoint-(\d+)\.pt", name))]
+        for step in sorted(steps, reverse=True):
+            try:
+                return self._path(step), read_file(self._path(step))
+            except BadFile as error:
+                say(f"Passing over {error}")
+        require(not steps, f"no checkpoint in {self.run_folder} can be read; use a new folder")
+        return None
+
+    def resume(self) -> int:
+        """Loads the folder's newest whole checkpoint, else ckpt.resume_ckpt_path. Gives its step."""
+        step = 0
+        if newest := self._newest_whole():
+            path, saved = newest
+            self._check_same_experiment(saved.get("experiment", {}))
+            step = self._load(path, saved)
+            self.written = saved.get("written", [])
+            self.best_step, self.best_error = saved.get("best", (0, math.inf))
+        elif other := self.cfg.ckpt.resume_ckpt_path:
+            step = self._load(Path(other), read_file(other))
+        if len(set(gather(step))) > 1:
+            raise UserError(f"the ranks see different checkpoints; {self.run_folder} must be shared")
+        if dist.get_rank() == 0:
+            with atomic_file(self.run_folder / "config.yaml") as temporary:
+                temporary.write_text(to_yaml(self.cfg), encoding="utf-8")
+        return step
+
+    def _check_same_experiment(self, saved: dict[str, Any]) -> None:
+        changes = [
+            f"\n  {key}: {saved[key]} then, {value} now"
+            for key, value in self.experiment.items()
+            if saved.get(key, value) != value
+        ]
+        require(
+            not changes,
+            f"{self.run_folder} holds another experiment:{''.join(changes)}\n"
+            "Undo the change, or set a new data.train_output_dir. From there, "
+            "ckpt.resume_ckpt_path continues a checkpoint and ckpt.init_from takes its weights.",
+        )
+
+    def _load(self, path: Path, saved: dict[str, Any]) -> int:
+        if saved.get("format_version", 0) > FORMAT_VERSION:
+            raise BadFile(path, "was written by a newer Quintet")
+        if not {"state_dict", "global_step"} <= saved.keys():
+            raise BadFile(path, "holds no training state; for weights alone use ckpt.init_from")
+        for name, part in self.state.items():
+            if name not in saved:
+                say(f"{path} holds no {name}, which starts afresh")
+            elif isinstance(part, nn.Module):
+                load_weights(part, saved[name], str(path))
+            elif isinstance(part, torch.optim.Optimizer):
+                # The moments are the checkpoint's; betas and decay stay the config's.
+                groups = part.state_dict()["param_groups"]
+                part.load_state_dict(saved[name] | {"param_groups": groups})
+            elif saved[name]:  # a disabled GradScaler saves nothing
+                part.load_state_dict(saved[name])
+        step, last = int(saved["global_step"]), self.cfg.run.max_train_steps
+        done = f"; run.max_train_steps is {last}, so there is nothing to do" if step >= last else ""
+        say(f"Resuming from {path} at step {step}{done}")
+        return step
+
+    def note_error(self, step: int, error: float) -> None:
+        """The main validation metric, turned so that lower is better."""
+        if error < self.best_error:
+            self.best_step, self.best_error = step, error
+
+    def save(self, step: int) -> None:
+        """A collective."""
+        for name, part in self.state.items():
+            if isinstance(part, nn.Module):
+                _check_replicas(name, part)
+        ckpt, steps = self.cfg.ckpt, {*self.written, step}
+        keep = steps_to_keep(steps, ckpt.keep_last, ckpt.keep_tier_base, ckpt.save_ckpt_steps)
+        self.written = sorted(keep | (steps & {self.best_step}))
+        content = {name: part.state_dict() for name, part in self.state.items()} | {
+            "format_version": FORMAT_VERSION,
+            "global_step": step,
+            "experiment": self.experiment,
+            "best": (self.best_step, self.best_error),
+            "written": self.written,
+        }
+        if dist.get_rank() == 0:
+            self._write(content, self._path(step))
+            for old in steps.difference(self.written):
+                self._path(old).unlink(missing_ok=True)
+        dist.barrier()
+
+    @staticmethod
+    def _write(content: dict[str, Any], path: Path) -> None:
+        try:
+            with atomic_file(path) as temporary, open(temporary, "wb") as file:
+                torch.save(content, file)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ or error  # torch hides a full disk behind its own error
+            raise UserError(f"cannot save {path} ({cause}); earlier checkpoints are intact") from None

@@ -1,0 +1,17 @@
+"""What the command lines have in common."""
+
+import argparse
+
+
+class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    pass
+
+
+def make_parser(docstring: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=docstring, formatter_class=_Help)
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

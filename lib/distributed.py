@@ -1,0 +1,94 @@
+"""Devices, collectives and seeds."""
+
+import hashlib
+import os
+import warnings
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lib.config import require
+from lib.schemas.common import RunConfig
+
+T = TypeVar("T")
+
+
+def find_device(name: str = "auto") -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    require(index < count, f"run.device: local rank {index} needs a GPU, and there are {count}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def backend_for(device: torch.device) -> str:
+    # Gloo beside NCCL lets ranks agree on small things without waiting for the GPU.
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def rendezvous() -> dict[str, Any]:
+    """init_process_group's arguments: torchrun's group, or a group of one that needs no port."""
+    if "RANK" in os.environ:
+        return {}
+    return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+
+
+def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, bool]:
+    """Sets torch's switches. Returns the dtype to autocast to, and whether the run is exact."""
+    exact = device.type == "cpu" if run.deterministic is None else run.deterministic
+    if exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+    torch.backends.cudnn.benchmark = not exact
+    if not run.mixed_precision_training or (run.dtype, device.type) == ("auto", "cpu"):
+        return torch.float32, exact
+    torch.backends.cuda.matmul.allow_tf32 = True
+    if run.dtype == "auto":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16, exact
+    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[run.dtype], exact
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Unrelated seeds for different parts, the same on every machine."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def say(message: str) -> None:
+    """Prints once for the whole job."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+def mean_over_ranks(tensor: Tensor) -> Tensor:
+    total = tensor.detach().clone()
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def gather_by_index(results: dict[int, T]) -> list[T]:
+    """All ranks' results in the order of their items, so sums match at any world size."""
+    merged = {index: result for part in gather(results) for index, result in part.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Gives all ranks rank 0's BatchNorm statistics, the ones that a checkpoint holds."""
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)
+
+
+def count_parameters(module: nn.Module) -> str:
+    return f"{sum(parameter.numel() for parameter in module.parameters()):,} parameters"

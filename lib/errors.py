@@ -1,0 +1,42 @@
+"""A user's mistake ends in one clear message; a fault of ours keeps its traceback."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the file or key."""
+
+
+class BadFile(UserError):
+    """One input file cannot be used. Work on the other files can go on."""
+
+    def __init__(self, path: os.PathLike[str] | str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: {self.reason}"
+
+
+def run_main(main: Callable[[], None]) -> None:
+    """The entry point of every script and tool."""
+    try:
+        main()
+    except (UserError, OSError) as error:
+        if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+            # Rank 0 has usually met the same error; torchrun then ends this rank unheard.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(5)
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        # Loader workers ignore SIGTERM, so Python's own clean-up would wait on them for ever.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for worker in multiprocessing.active_children():
+            worker.kill()

@@ -1,0 +1,47 @@
+"""MediaPipe's model files: fetched once into a cache, or read from a folder; always verified."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from lib.errors import BadFile, UserError
+from lib.files import atomic_file
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    url: str
+    sha256: str
+
+
+LANDMARKER = ModelFile(
+    "https://storage.googleapis.com/mediapipe-models/"
+    "face_landmarker/face_landmarker/float16/1/face_landmarker.task",
+    "64184e229b263107bc2b804c6625db1341ff2bb731874b0bcc2fe6544e0bc9ff",
+)
+
+
+def model_path(model: ModelFile, folder: Path | None) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quintet"
+    path = (folder or cache) / model.url.rpartition("/")[2]
+    if path.exists():
+        if hashlib.sha256(path.read_bytes()).hexdigest() != model.sha256:
+            raise BadFile(path, f"has the wrong SHA-256; replace it with {model.url}")
+        return path
+    if folder:
+        raise BadFile(path, f"is missing; it comes from {model.url}")
+    try:
+        with urllib.request.urlopen(model.url, timeout=60) as response:
+            content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise UserError(
+            f"cannot download {model.url} ({error}); put it in a folder and pass --models DIR"
+        ) from None
+    if hashlib.sha256(content).hexdigest() != model.sha256:
+        raise UserError(f"the download of {model.url} has the wrong SHA-256")
+    with atomic_file(path) as temporary:
+        temporary.write_bytes(content)
+    return path

@@ -1,0 +1,109 @@
+"""Following one face through a video with MediaPipe."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lib.errors import UserError
+
+MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
+# A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
+CUT_CHANGE = 6.0
+CUT_RATIO = 3.0
+
+
+@dataclass
+class Track:
+    """One face over consecutive frames."""
+
+    start: int
+    landmarks: np.ndarray  # [frames, 478, 3], in pixels
+
+    def __len__(self) -> int:
+        return len(self.landmarks)
+
+
+@contextmanager
+def _native_log_muted() -> Iterator[None]:
+    """MediaPipe's C++ writes several lines to stderr per video, and has no switch for it."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _detect(
+    frames: Iterable[np.ndarray], fps: float, model: Path
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    try:
+        import mediapipe as mp
+    except ImportError:
+        raise UserError("face tracking needs mediapipe, which is not installed here") from None
+    vision = mp.tasks.vision
+    options = vision.FaceLandmarkerOptions(
+        mp.tasks.BaseOptions(model_asset_buffer=model.read_bytes()), vision.RunningMode.VIDEO
+    )
+    with _native_log_muted(), vision.FaceLandmarker.create_from_options(options) as landmarker:
+        for number, frame in enumerate(frames):
+            image = mp.Image(mp.ImageFormat.SRGB, np.ascontiguousarray(frame))
+            faces = landmarker.detect_for_video(image, round(1000 * number / fps)).face_landmarks
+            if not faces:
+                yield frame, None
+                continue
+            height, width, _ = frame.shape
+            points = [(p.x * width, p.y * height, p.z * width) for p in faces[0]]
+            yield frame, np.array(points, np.float32)
+
+
+def _change(before: np.ndarray, after: np.ndarray, landmarks: np.ndarray) -> float:
+    """Mean difference of two frames' thumbnails, inside the landmarks' box."""
+    box = (*landmarks[:, :2].min(0).tolist(), *landmarks[:, :2].max(0).tolist())
+    a, b = (
+        np.asarray(Image.fromarray(frame).crop(box).resize((16, 16), Image.Resampling.BOX), float)
+        for frame in (before, after)
+    )
+    return float(np.abs(a - b).mean())
+
+
+def _jumped(before: np.ndarray, after: np.ndarray) -> bool:
+    size = np.ptp(before[:, :2], axis=0).max()
+    return bool(np.linalg.norm((after - before)[:, :2], axis=1).mean() > MAX_MOVE * size)
+
+
+def _is_cut(changes: list[float], number: int) -> bool:
+    # The second largest neighbour: repeated frames change by nothing, and a flash changes twice.
+    near = sorted([0.0, 0.0, *changes[max(number - 5, 0) : number], *changes[number + 1 : number + 6]])
+    return changes[number] > max(CUT_CHANGE, CUT_RATIO * near[-2])
+
+
+def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[Track]:
+    """A track ends at a cut, a lost face or a jump to another face. Gaps are never bridged."""
+    faces: list[np.ndarray | None] = []
+    changes: list[float] = []
+    previous = None
+    for frame, face in _detect(frames, fps, model):
+        last = faces[-1] if faces else None
+        changes.append(0.0 if previous is None or last is None else _change(previous, frame, last))
+        faces.append(face)
+        previous = frame
+
+    runs: list[tuple[int, list[np.ndarray]]] = []
+    for number, face in enumerate(faces):
+        if face is None:
+            continue
+        last = faces[number - 1] if number else None
+        if last is None or _jumped(last, face) or _is_cut(changes, number):
+            runs.append((number, []))
+        runs[-1][1].append(face)
+    return [Track(start, np.stack(run)) for start, run in runs]

@@ -1,0 +1,89 @@
+"""Finding input files, and writing output files whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lib.errors import BadFile, UserError
+
+
+def read_text(path: Path | str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadFile(path, "is not UTF-8 text; save it as UTF-8") from None
+
+
+def find_files(folder: Path | str, suffixes: Collection[str]) -> list[str]:
+    """All files of these kinds below `folder`, sorted. Hidden files and folders are left out."""
+    if not os.path.isdir(folder):
+        raise UserError(f"{folder} is not a folder")
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith(".") and os.path.realpath(f"{parent}/{name}") not in visited
+        )
+        found += [
+            os.path.join(parent, name)
+            for name in names
+            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes
+        ]
+    if not found:
+        raise UserError(f"{folder} holds no file ending in {' '.join(sorted(suffixes))}")
+    return sorted(found)
+
+
+def read_file_list(path: Path | str) -> list[str]:
+    """One path a line, relative to the list or, as in LatentSync, to the working folder."""
+    lines = (line.strip().strip('"').replace("\\", "/") for line in read_text(path).splitlines())
+    names = [line for line in lines if line]
+    if not names:
+        raise BadFile(path, "lists no files")
+    beside = os.path.dirname(path)
+    if not any(os.path.exists(os.path.join(beside, name)) for name in names[:100]):
+        return names
+    return [os.path.join(beside, name) for name in names]
+
+
+def check_apart(source: Path, target: Path) -> None:
+    """Refuse an output path that could alter the input or be read back as input."""
+    a, b = source.resolve(), target.resolve()
+    if a.is_relative_to(b) or b.is_relative_to(a):
+        raise UserError(f"{source} and {target} overlap; write the output somewhere else")
+
+
+def _publish(temporary: Path, path: Path) -> None:
+    with open(temporary, "rb") as file:
+        os.fsync(file.fileno())
+    os.replace(temporary, path)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write to, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".partial-{path.name}")
+    try:
+        yield temporary
+        _publish(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_files(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to write to, whose files then each replace their namesake."""
+    temporary = folder / ".partial"
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for file in sorted(temporary.iterdir()):
+            _publish(file, folder / file.name)
+    finally:
+        shutil.rmtree(temporary)

@@ -1,0 +1,114 @@
+"""A run's log: metrics.jsonl, TensorBoard, the loss charts and the progress bar."""
+
+import json
+import math
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from lib.distributed import gather
+from lib.files import atomic_file
+from lib.plotting import plot_metrics
+from lib.schemas.common import Config
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    # A kill can leave the last line unfinished.
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+class MetricsLog:
+    """Values stay on the device until a log step, so no other step waits for it."""
+
+    def __init__(self, cfg: Config, start: int, global_batch: int, device: torch.device) -> None:
+        self.folder = Path(cfg.data.train_output_dir)
+        self.path = self.folder / "metrics.jsonl"
+        self.global_batch, self.device = global_batch, device
+        self.writes = dist.get_rank() == 0
+        if self.writes:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Steps after the checkpoint will be run, and logged, again.
+            rows = [row for row in read_metrics(self.path) if row["step"] <= start]
+            with atomic_file(self.path) as temporary:
+                temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=start + 1)
+        last = cfg.run.max_train_steps
+        self.bar = tqdm(initial=start, total=last, disable=not self.writes, mininterval=1)
+        self._open_window(start)
+
+    def _open_window(self, step: int) -> None:
+        self.values: dict[str, list[Tensor]] = defaultdict(list)
+        self.opened_step, self.opened_time = step, time.perf_counter()
+        self.waited, self.skipped_files = 0.0, 0
+
+    def timed(self, loader: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        """The loader's batches, noting the wait for each and the files it had to skip."""
+        asked = time.perf_counter()
+        for batch in loader:
+            self.waited += time.perf_counter() - asked
+            self.skipped_files += int(batch.pop("skipped_files").sum())
+            yield batch
+            asked = time.perf_counter()
+
+    def add(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            self.values[name].append(value.detach())
+
+    def window(self, step: int) -> dict[str, float]:
+        """Means since the last row, over ranks and finite values. A collective."""
+        row = {}
+        for name, values in self.values.items():
+            stacked = torch.stack(values).double()
+            totals = torch.stack([stacked.nan_to_num(0, 0, 0).sum(), stacked.isfinite().sum()])
+            dist.all_reduce(totals)
+            row[f"train/{name}"] = (totals[0] / totals[1]).item()
+        seconds = time.perf_counter() - self.opened_time
+        local = self.waited / seconds, _peak_memory_gb(self.device), self.skipped_files
+        waits, memories, skipped = zip(*gather(local), strict=True)
+        return row | {
+            "train/skipped_files": sum(skipped),
+            "speed/samples_per_second": (step - self.opened_step) * self.global_batch / seconds,
+            "speed/data_wait": max(waits),
+            "speed/peak_memory_gb": max(memories),
+        }
+
+    def write(self, step: int, row: dict[str, float]) -> None:
+        """Call once a step, with an empty row if there is nothing to log."""
+        self.bar.update()
+        if not row:
+            return
+        if self.writes:
+            strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
+            with open(self.path, "a") as file:
+                file.write(json.dumps({"step": step} | strict) + "\n")
+            for name, value in row.items():
+                self.board.add_scalar(name, value, step)
+            self.bar.set_postfix(loss=f"{row['train/loss']:.4f}", refresh=False)
+            if shown := [f"{name} {value:.4g}" for name, value in row.items() if "val/" in name]:
+                self.bar.write(f"step {step}: {', '.join(shown)}")
+                plot_metrics(read_metrics(self.path), self.folder / "loss_charts" / "loss.png")
+        self._open_window(step)
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.writes:
+            self.board.close()
+            folder = self.folder
+            print(f"At step {self.bar.n}. Chart: {folder}/loss_charts/loss.png  Results: {folder}")

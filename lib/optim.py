@@ -1,0 +1,61 @@
+"""The optimizer's settings, its rate at a step, and what to do about a non-finite step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lib.config import require
+from lib.schemas.common import OptimizerConfig
+
+
+def adamw_options(cfg: OptimizerConfig) -> dict[str, Any]:
+    betas = (cfg.beta1, cfg.beta2)
+    return {"lr": cfg.lr, "betas": betas, "weight_decay": cfg.weight_decay, "fused": True}
+
+
+def lr_at(step: int, cfg: OptimizerConfig) -> float:
+    """Linear warm-up, then constant or cosine decay. Steps count from 1."""
+    if step < cfg.warmup_steps:
+        return cfg.lr * step / cfg.warmup_steps
+    if not cfg.decay_steps:
+        return cfg.lr
+    progress = min((step - cfg.warmup_steps) / (cfg.decay_steps - cfg.warmup_steps), 1)
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    return cfg.lr * (cfg.final_lr_ratio + (1 - cfg.final_lr_ratio) * cosine)
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+class FiniteGuard:
+    """Makes a fused optimizer skip a step with non-finite gradients, without waiting for the GPU.
+
+    Gradients are already averaged, so all ranks skip together.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.skips: list[Tensor] = []
+        self.in_a_row = 0
+
+    def screen(self, grad_norm: Tensor, *optimizers: torch.optim.Optimizer) -> None:
+        self.skips.append((~grad_norm.isfinite()).float())
+        for optimizer in optimizers:
+            # The flag by which an enabled GradScaler does the same, and which it overrides.
+            optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
+
+    def report(self) -> dict[str, float]:
+        """For a log step. Ends the run after too many skips in a row."""
+        skips, self.skips = torch.stack(self.skips).tolist(), []
+        for skipped in skips:
+            self.in_a_row = self.in_a_row + 1 if skipped else 0
+            require(
+                self.in_a_row < self.limit,
+                f"{self.limit} steps in a row had non-finite gradients (run.max_skipped_steps); "
+                "look at the data and the rate. The checkpoints are untouched",
+            )
+        return {"train/skipped_steps": sum(skips)}

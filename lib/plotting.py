@@ -1,0 +1,50 @@
+"""Charts and pictures. matplotlib is imported only when one is drawn."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lib.files import atomic_file
+
+UNCHARTED = ("step", "speed/", "train/skipped", "val/files")
+
+
+@contextmanager
+def chart(path: Path, rows: int, columns: int, size: tuple[float, float]) -> Iterator[np.ndarray]:
+    """Yields axes [rows, columns], each `size` inches, and then saves the figure."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # $ in a name is text
+        figure = Figure((columns * size[0], rows * size[1]), layout="constrained")
+        yield figure.subplots(rows, columns, squeeze=False)
+        with atomic_file(path) as temporary:
+            figure.savefig(temporary, dpi=90, format=path.suffix[1:] or "png")
+
+
+def plot_metrics(rows: Sequence[dict[str, Any]], path: Path) -> None:
+    """One panel a metric; training and validation share one where their names agree."""
+    keys = dict.fromkeys(key for row in rows for key in row if not key.startswith(UNCHARTED))
+    panels = list(dict.fromkeys(key.partition("/")[2] for key in keys))
+    with chart(path, math.ceil(len(panels) / 3), 3, (3.8, 2.4)) as axes:
+        for axis, panel in zip(axes.flat, panels, strict=False):
+            for key, style in ((f"train/{panel}", "C0-"), (f"val/{panel}", "C1.-")):
+                if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+                    axis.plot(*zip(*points, strict=True), style, label=key)
+                    axis.legend()
+            axis.set_xlabel("step")
+        for axis in axes.flat[len(panels) :]:
+            axis.set_visible(False)
+
+
+def plot_similarities(matrices: Sequence[np.ndarray], path: Path) -> None:
+    """Each clip's cosines. A scorer that has learned shows a bright diagonal."""
+    with chart(path, 1, len(matrices), (2.8, 2.8)) as axes:
+        for axis, matrix in zip(axes.flat, matrices, strict=True):
+            image = axis.imshow(matrix, vmin=0, vmax=1)
+            axis.set(xlabel="sound starts at frame", ylabel="picture starts at frame")
+        axis.figure.colorbar(image, ax=axes, shrink=0.8, label="cosine")

@@ -1,0 +1,80 @@
+"""The config keys that every script has. docs/training.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from lib.config import FREE, Count, Natural, Positive, Rule, Share, Weight, one_of, require
+
+
+@dataclass
+class DataConfig:
+    train_data_dir: list[str] = field(default_factory=list)  # one folder, or several
+    train_fileslist: list[str] = field(default_factory=list)  # used in place of the folders
+    val_data_dir: list[str] = field(default_factory=list)
+    val_fileslist: list[str] = field(default_factory=list)
+    train_output_dir: Annotated[str, FREE] = ""
+    # These two are free because a resumed run is held to the global batch instead.
+    batch_size: Annotated[Count, FREE] = 8
+    gradient_accumulation_steps: Annotated[Count, FREE] = 1
+    num_workers: Annotated[Natural, FREE] = 4
+    num_val_samples: Count = 256  # validation files, at most
+
+    def sources(self, split: str) -> tuple[list[str], list[str]]:
+        """The folders and the file lists of "train" or "val"."""
+        folders, lists = getattr(self, f"{split}_data_dir"), getattr(self, f"{split}_fileslist")
+        require(folders or lists, f"set data.{split}_data_dir or data.{split}_fileslist")
+        return ([], lists) if lists else (folders, [])
+
+
+@dataclass
+class OptimizerConfig:
+    lr: Positive = 1e-4
+    max_grad_norm: Positive = 1.0
+    beta1: Share = 0.9
+    beta2: Share = 0.999
+    weight_decay: Weight = 0.01
+    warmup_steps: Natural = 0
+    decay_steps: Natural = 0  # the step at which a cosine decay ends; 0 keeps the rate constant
+    final_lr_ratio: Share = 0.02
+
+
+@dataclass
+class RunConfig:
+    max_train_steps: Annotated[Count, FREE] = 100_000
+    validation_steps: Annotated[Count, FREE] = 2500
+    log_steps: Annotated[Count, FREE] = 50
+    max_skipped_steps: Annotated[Count, FREE] = 50  # non-finite steps in a row that end the run
+    seed: Natural = 42
+    deterministic: Annotated[bool | None, FREE] = None  # unset: on for the CPU, off for a GPU
+    compile: Annotated[bool, FREE] = False
+    device: Annotated[str, one_of("auto", "cpu", "cuda"), FREE] = "auto"
+    mixed_precision_training: Annotated[bool, FREE] = True
+    dtype: Annotated[str, one_of("auto", "bf16", "fp16", "fp32"), FREE] = "auto"
+
+
+@dataclass
+class CheckpointConfig:
+    save_ckpt_steps: Annotated[Count, FREE] = 2500
+    keep_last: Annotated[Count, FREE] = 3
+    keep_tier_base: Annotated[
+        int, Rule(lambda base: base == 0 or base > 1, "0, or 2 or more"), FREE
+    ] = 0
+    resume_ckpt_path: Annotated[str, FREE] = ""
+    init_from: Annotated[str, FREE] = ""
+    init_may_differ: Annotated[list[str], FREE] = field(default_factory=list)
+
+
+@dataclass
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    ckpt: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    def check(self) -> None:
+        """Rules that span several keys."""
+        require(self.data.train_output_dir, "set data.train_output_dir")
+        require(
+            not 0 < self.optimizer.decay_steps <= self.optimizer.warmup_steps,
+            "optimizer.decay_steps must be above optimizer.warmup_steps, or 0",
+        )

@@ -1,0 +1,95 @@
+"""Reading and writing model weights. No file is ever allowed to run code."""
+
+import fnmatch
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from lib.config import read_config, require, to_yaml
+from lib.distributed import say
+from lib.errors import BadFile, UserError
+from lib.files import atomic_files
+
+Schema = TypeVar("Schema")
+
+EXPORT_VERSION = 1
+EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_CONFIG = "quintet.yaml"
+
+
+def read_file(path: Path | str) -> dict[str, Any]:
+    """A safetensors file, or a torch file of plain data."""
+    if not Path(path).is_file():
+        raise BadFile(path, "no such file")
+    try:
+        if Path(path).suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise BadFile(path, "is not a file of plain tensors; loading it could run code") from None
+    except (RuntimeError, EOFError, OSError, LookupError, safetensors.SafetensorError):
+        raise BadFile(path, "is cut short or is not a checkpoint") from None
+    if not isinstance(content, dict):
+        raise BadFile(path, "is not a checkpoint")
+    return content
+
+
+def read_weights(path: Path | str) -> dict[str, Tensor]:
+    """The weights of an export folder, a checkpoint or a bare state dict."""
+    content = read_file(Path(path, EXPORT_WEIGHTS) if Path(path).is_dir() else path)
+    return content.get("state_dict", content)
+
+
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], source: str, may_differ: Sequence[str] = ()
+) -> None:
+    """Strict, but for names that match a pattern in `may_differ`: those that do not fit stay."""
+    ours = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    theirs = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in weights.items()}
+    differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    faults = [
+        f"\n  {name}: {theirs.get(name, 'absent')} there, {ours.get(name, 'absent')} here"
+        for name in differing
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in may_differ)
+    ]
+    require(
+        not faults,
+        f"{source} does not fit this model in {len(faults)} tensors:{''.join(faults[:6])}\n"
+        "Match the model's config to it, or list what may differ in ckpt.init_may_differ.",
+    )
+    model.load_state_dict({name: weights[name] for name in ours.keys() - differing}, strict=False)
+    if differing:
+        say(f"Not taken from {source}: {', '.join(differing)}")
+
+
+def save_export(
+    folder: Path, cfg: Any, weights: Mapping[str, Tensor], name: str = EXPORT_WEIGHTS
+) -> None:
+    """The weights, and the run's config, which holds the model's sizes and the preprocessing."""
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in weights.items()}
+    metadata = {"format": "pt", "version": str(EXPORT_VERSION)}
+    with atomic_files(folder) as temporary:
+        (temporary / name).write_bytes(safetensors.torch.save(tensors, metadata))
+        (temporary / EXPORT_CONFIG).write_text(to_yaml(cfg), encoding="utf-8")
+
+
+def read_export(
+    folder: Path, schema: type[Schema], name: str = EXPORT_WEIGHTS
+) -> tuple[Schema, dict[str, Tensor]]:
+    if not (folder / EXPORT_CONFIG).is_file():
+        raise BadFile(folder, f"has no {EXPORT_CONFIG}; give the export folder of a run")
+    weights = read_file(folder / name)
+    with safetensors.safe_open(folder / name, "pt") as file:
+        version = int((file.metadata() or {}).get("version", EXPORT_VERSION))
+    if version > EXPORT_VERSION:
+        raise BadFile(folder, "was written by a newer Quintet")
+    try:
+        return read_config(schema, folder / EXPORT_CONFIG), weights
+    except UserError as error:
+        raise BadFile(folder, f"is not an export of this kind of model ({error})") from None

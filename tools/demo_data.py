@@ -1,0 +1,33 @@
+"""Write the small generated data set that a demo config trains on.
+
+    python -m tools.demo_data syncnet
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from lib.cli import make_parser, positive_int
+from lib.errors import run_main
+from tools.demo import faces
+
+WRITERS = {"syncnet": faces.write}
+
+
+def write_demo_data(model: str, folder: Path, count: int) -> None:
+    for seed, (split, files) in enumerate({"train": count, "val": max(count // 4, 1)}.items()):
+        WRITERS[model](folder / split, files, np.random.default_rng(seed))
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("model", nargs="?", default="syncnet", choices=WRITERS)
+    parser.add_argument("--out", type=Path, default=Path("data/demo"), help="gets MODEL/{train,val}")
+    parser.add_argument("--count", type=positive_int, default=64, help="training files")
+    args = parser.parse_args()
+    write_demo_data(args.model, args.out / args.model, args.count)
+    print(f"Wrote {args.out / args.model}")
+
+
+if __name__ == "__main__":
+    run_main(main)
