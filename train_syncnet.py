@@ -8,7 +8,6 @@ sound, such as tools.prepare_faces writes. Run the same command again to resume.
 See docs/syncnet.md.
 """
 
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -70,8 +69,7 @@ def main() -> None:
     start = batches.start = checkpoints.resume()
     if start == 0 and (source := cfg.ckpt.init_from):
         load_weights(model, read_weights(source), source, cfg.ckpt.init_may_differ)
-    # Searching for unused parameters stops DDP from reordering its sums after the first step.
-    ddp = DDP(model, find_unused_parameters=exact, gradient_as_bucket_view=True)
+    ddp = DDP(model, **distributed.ddp_options(exact))
     if cfg.run.compile:
         ddp.compile()
 
@@ -86,15 +84,15 @@ def main() -> None:
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
-            with nullcontext() if micro_step == accumulation else ddp.no_sync():
-                with autocast:
-                    frames = stack_frames(batch["frames"], batch["windows"])  # [B, F x C, H, W]
-                    visual, audio = ddp(frames, batch["mels"].flatten(0, 1))  # [B, width] each
-                if cfg.loss.kind == "contrastive":
-                    loss = contrastive(visual, audio, windows, cfg.loss)
-                else:
-                    loss = cosine_bce(visual, audio, batch["in_sync"].flatten())
-                scaler.scale(loss / accumulation).backward()
+            ddp.require_backward_grad_sync = micro_step == accumulation
+            with autocast:
+                frames = stack_frames(batch["frames"], batch["windows"])  # [B, F x C, H, W]
+                visual, audio = ddp(frames, batch["mels"].flatten(0, 1))  # [B, width] each
+            if cfg.loss.kind == "contrastive":
+                loss = contrastive(visual, audio, windows, cfg.loss)
+            else:
+                loss = cosine_bce(visual, audio, batch["in_sync"].flatten())
+            scaler.scale(loss / accumulation).backward()
             log.add(loss=loss)
 
         scaler.unscale_(optimizer)
@@ -118,7 +116,12 @@ def main() -> None:
                 save_export(folder / "export", cfg, model.state_dict())
         log.write(step, row)
         stopping = stop.agreed()
-        if step % cfg.ckpt.save_ckpt_steps == 0 or step == checkpoints.best_step or last or stopping:
+        if (
+            step % cfg.ckpt.save_ckpt_steps == 0
+            or step == checkpoints.best_step
+            or last
+            or stopping
+        ):
             checkpoints.save(step)
         if stopping:
             break

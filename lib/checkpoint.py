@@ -90,7 +90,7 @@ class Checkpoints:
         return None
 
     def resume(self) -> int:
-        """Loads the folder's newest whole checkpoint, else ckpt.resume_ckpt_path. Gives its step."""
+        """Loads the newest whole checkpoint here, else ckpt.resume_ckpt_path. Gives its step."""
         step = 0
         if newest := self._newest_whole():
             path, saved = newest
@@ -101,7 +101,9 @@ class Checkpoints:
         elif other := self.cfg.ckpt.resume_ckpt_path:
             step = self._load(Path(other), read_file(other))
         if len(set(gather(step))) > 1:
-            raise UserError(f"the ranks see different checkpoints; {self.run_folder} must be shared")
+            raise UserError(
+                f"the ranks see different checkpoints; {self.run_folder} must be shared"
+            )
         if dist.get_rank() == 0:
             with atomic_file(self.run_folder / "config.yaml") as temporary:
                 temporary.write_text(to_yaml(self.cfg), encoding="utf-8")
@@ -174,4 +176,6 @@ class Checkpoints:
                 torch.save(content, file)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ or error  # torch hides a full disk behind its own error
-            raise UserError(f"cannot save {path} ({cause}); earlier checkpoints are intact") from None
+            raise UserError(
+                f"cannot save {path} ({cause}); earlier checkpoints are intact"
+            ) from None

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +42,6 @@ def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, boo
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
     torch.backends.cudnn.benchmark = not exact
     if not run.mixed_precision_training or (run.dtype, device.type) == ("auto", "cpu"):
         return torch.float32, exact
@@ -52,6 +50,13 @@ def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, boo
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float16, exact
     return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[run.dtype], exact
+
+
+def ddp_options(exact: bool) -> dict[str, Any]:
+    # DDP regroups its sums after the first step, unless it has to search for unused parameters.
+    # That changes the last bit of a sum of three or more, and so would a resume.
+    search = exact and dist.get_world_size() > 2
+    return {"find_unused_parameters": search, "gradient_as_bucket_view": True}
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -189,7 +189,11 @@ def _encode_sound(stream: av.AudioStream, pieces: Iterable[np.ndarray]) -> Itera
     for piece in pieces:
         samples = np.ascontiguousarray(piece, np.float32)
         frame = av.AudioFrame.from_ndarray(samples, "fltp", stream.layout.name)
-        frame.sample_rate, frame.time_base, frame.pts = stream.rate, Fraction(1, stream.rate), written
+        frame.sample_rate, frame.time_base, frame.pts = (
+            stream.rate,
+            Fraction(1, stream.rate),
+            written,
+        )
         written += frame.samples
         yield from stream.encode(frame)
     yield from stream.encode(None)

@@ -37,7 +37,9 @@ def list_jobs(source: Path, target: Path, settings: Callable[[Path], dict[str, A
     jobs = []
     for video in videos:
         name = video.relative_to(root)
-        jobs.append(Job(video, target / name, target / ".prepared" / f"{name}.json", settings(video)))
+        jobs.append(
+            Job(video, target / name, target / ".prepared" / f"{name}.json", settings(video))
+        )
     return jobs
 
 

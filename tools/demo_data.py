@@ -1,6 +1,6 @@
 """Write the small generated data set that a demo config trains on.
 
-    python -m tools.demo_data syncnet
+python -m tools.demo_data syncnet
 """
 
 from pathlib import Path
@@ -22,7 +22,9 @@ def write_demo_data(model: str, folder: Path, count: int) -> None:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("model", nargs="?", default="syncnet", choices=WRITERS)
-    parser.add_argument("--out", type=Path, default=Path("data/demo"), help="gets MODEL/{train,val}")
+    parser.add_argument(
+        "--out", type=Path, default=Path("data/demo"), help="gets MODEL/{train,val}"
+    )
     parser.add_argument("--count", type=positive_int, default=64, help="training files")
     args = parser.parse_args()
     write_demo_data(args.model, args.out / args.model, args.count)

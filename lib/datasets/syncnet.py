@@ -59,7 +59,9 @@ class _Clips(FileDataset):
     def read(self, path: str, starts: np.ndarray, sound_starts: np.ndarray, room: int) -> Item:
         cfg, first = self.cfg, int(starts[0])
         mels = mel_windows(path, sound_starts, cfg)
-        needed, windows = np.unique(starts[:, None] + np.arange(cfg.num_frames), return_inverse=True)
+        needed, windows = np.unique(
+            starts[:, None] + np.arange(cfg.num_frames), return_inverse=True
+        )
         reader = media.read_frames(path, cfg.video_fps, first, (cfg.resolution, cfg.resolution))
         decoded = list(itertools.islice(reader, int(needed[-1]) - first + 1))
         if len(decoded) <= needed[-1] - first:

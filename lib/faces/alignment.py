@@ -37,7 +37,11 @@ def crop_face(frame: np.ndarray, anchors: np.ndarray, size: int) -> np.ndarray:
     right, down = turn * CANVAS[0] / side, 1j * turn * CANVAS[1] / side
     matrix = (right.real, down.real, shift.real, right.imag, down.imag, shift.imag)
     crop = Image.fromarray(frame).transform(
-        (side, side), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor=(127,) * 3
+        (side, side),
+        Image.Transform.AFFINE,
+        matrix,
+        Image.Resampling.BILINEAR,
+        fillcolor=(127,) * 3,
     )
     return np.asarray(crop.reduce(factor))
 

@@ -83,7 +83,9 @@ def _jumped(before: np.ndarray, after: np.ndarray) -> bool:
 
 def _is_cut(changes: list[float], number: int) -> bool:
     # The second largest neighbour: repeated frames change by nothing, and a flash changes twice.
-    near = sorted([0.0, 0.0, *changes[max(number - 5, 0) : number], *changes[number + 1 : number + 6]])
+    near = sorted(
+        [0.0, 0.0, *changes[max(number - 5, 0) : number], *changes[number + 1 : number + 6]]
+    )
     return changes[number] > max(CUT_CHANGE, CUT_RATIO * near[-2])
 
 

@@ -13,7 +13,9 @@ HEADS = 8
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, width: int, factor: int | list[int], cfg: EncoderConfig) -> None:
+    def __init__(
+        self, inputs: int, width: int, factor: int | list[int], cfg: EncoderConfig
+    ) -> None:
         super().__init__()
         self.norm1 = nn.GroupNorm(cfg.norm_groups, inputs, eps=1e-6)
         self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
@@ -42,7 +44,9 @@ class SelfAttention(nn.Module):
             rearrange(project(x), "b n (h d) -> b h n d", h=HEADS)
             for project in (self.to_q, self.to_k, self.to_v)
         )
-        return self.to_out(rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)"))
+        return self.to_out(
+            rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)")
+        )
 
 
 class GEGLU(nn.Module):
@@ -180,7 +184,9 @@ def _reached(name: str, encoder: nn.Module, shape: tuple[int, ...]) -> int:
         ) from None
     for hook in hooks:
         hook.remove()
-    require(seen[-1][1:] == (1, 1), f"model.{name} reduces {shape} to {seen[-1]}, not 1x1; {advice}")
+    require(
+        seen[-1][1:] == (1, 1), f"model.{name} reduces {shape} to {seen[-1]}, not 1x1; {advice}"
+    )
     return seen[-1][0]
 
 

@@ -4,7 +4,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from lib.config import FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of, require
+from lib.config import (
+    FREE,
+    POSITIVE,
+    Count,
+    Natural,
+    Positive,
+    Rule,
+    Share,
+    Weight,
+    one_of,
+    require,
+)
 from lib.schemas.common import CheckpointConfig, Config, DataConfig
 
 MELS_PER_SECOND = 80

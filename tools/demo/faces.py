@@ -23,7 +23,9 @@ def talking_face(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     sound = 0.3 * 100 ** (loudness - 1) * sum(np.sin(n * phase) / n for n in range(1, 6))
 
     y, x = np.mgrid[-1 : 1 : SIZE * 1j, -1 : 1 : SIZE * 1j] + rng.uniform(-0.05, 0.05, (2, 1, 1))
-    face = np.where((x**2 + y**2 < 0.9)[..., None], rng.uniform(150, 250, 3), rng.uniform(0, 255, 3))
+    face = np.where(
+        (x**2 + y**2 < 0.9)[..., None], rng.uniform(150, 250, 3), rng.uniform(0, 255, 3)
+    )
     face[(np.abs(x) - 0.35) ** 2 + (y + 0.3) ** 2 < 0.012] = 20
     opening, width = (v[RATE // FPS // 2 :: RATE // FPS, None, None] for v in (loudness, pitch))
     mouth = (x / (0.2 + 0.35 * width)) ** 2 + ((y - 0.45) / (0.04 + 0.3 * opening)) ** 2 < 1

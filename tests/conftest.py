@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.jobs import ROOT, Trainer
+
+torch.set_num_threads(1)  # pytest runs a process a core
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference outputs, real media and the tracker's models, kept outside the repository."""
+    folder = Path(os.environ.get("QUINTET_SHARED", ROOT.parent / "shared"))
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"{folder} is absent; set QUINTET_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trainers(tmp_path_factory):
+    """trainers(name) runs that script on generated data."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            made[name] = Trainer(name, tmp_path_factory.mktemp(name))
+        return made[name]
+
+    return get
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

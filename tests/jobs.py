@@ -1,0 +1,128 @@
+"""Running the real scripts and tools at a tiny size."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from lib.metrics import read_metrics
+from tools.demo_data import write_demo_data
+
+ROOT = Path(__file__).parent.parent
+ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+TIMEOUT = 300
+STEPS = 40
+SAVE_STEPS = 4
+
+# On top of each script's demo config.
+TINY = {
+    "syncnet": "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16",
+}
+
+
+def run(command, check=True, **options):
+    options = {"cwd": ROOT, "env": ENV, "timeout": TIMEOUT} | options
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def tool(name, *arguments, **options):
+    return run([sys.executable, "-m", f"tools.{name}", *arguments], **options)
+
+
+def assert_refused(done, *words):
+    """One message that holds these words, and no traceback."""
+    assert done.returncode != 0 and "Traceback" not in done.stderr, done.stderr
+    assert done.stderr.count("error: ") == 1, done.stderr
+    assert all(str(word) in done.stderr for word in words), done.stderr
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def metrics(folder, key=None):
+    rows = read_metrics(folder / "metrics.jsonl")
+    return rows if key is None else [row[key] for row in rows if key in row]
+
+
+def saved_steps(folder):
+    return sorted(int(p.stem.split("-")[1]) for p in folder.glob("checkpoints/checkpoint-*.pt"))
+
+
+def checkpoint(folder, step):
+    return torch.load(folder / "checkpoints" / f"checkpoint-{step}.pt", weights_only=True)
+
+
+def tensors(tree, prefix=""):
+    """Every tensor in a checkpoint, by its path."""
+    if isinstance(tree, dict):
+        return {k: v for key in tree for k, v in tensors(tree[key], f"{prefix}/{key}").items()}
+    return {prefix: tree} if isinstance(tree, torch.Tensor) else {}
+
+
+def assert_same_state(a, b, step):
+    torch.testing.assert_close(*(tensors(checkpoint(f, step)) for f in (a, b)), rtol=0, atol=0)
+
+
+class Trainer:
+    def __init__(self, name, root):
+        self.name, self.root, self.data = name, root, root / "data" / "demo" / name
+        write_demo_data(name, self.data, 8)
+
+    def arguments(self, folder, *overrides):
+        return [
+            ROOT / f"train_{self.name}.py",
+            f"--config_path={ROOT}/configs/{self.name}/demo.yaml",
+            f"data.train_output_dir={folder}",
+            f"run.max_train_steps={STEPS}",
+            f"run.validation_steps={STEPS}",
+            "run.log_steps=1",
+            f"ckpt.save_ckpt_steps={SAVE_STEPS}",
+            "ckpt.keep_last=100",
+            "data.num_workers=0",
+            *TINY[self.name].split(),
+            *overrides,
+        ]
+
+    def command(self, folder, *overrides, ranks=1):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+        return [sys.executable, *launcher * (ranks > 1), *self.arguments(folder, *overrides)]
+
+    def train(self, folder, *overrides, ranks=1, **options):
+        return run(self.command(folder, *overrides, ranks=ranks), cwd=self.root, **options)
+
+    def start(self, folder, *overrides, ranks=1):
+        command = self.command(folder, *overrides, ranks=ranks)
+        with open(f"{folder}.log", "a") as log:
+            return subprocess.Popen(command, cwd=self.root, env=ENV, stdout=log, stderr=log)
+
+    @functools.cached_property
+    def unbroken(self):
+        """The folder of a finished two-rank run."""
+        self.train(self.root / "unbroken", ranks=2)
+        return self.root / "unbroken"
+
+
+def _as_rank(rank, world_size, folder, function, arguments):
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    torch.save(function(*arguments), f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+def on_ranks(world_size, folder, function, *arguments):
+    """What `function` returns on each rank of a new process group."""
+    folder.mkdir(exist_ok=True)
+    torch.multiprocessing.spawn(_as_rank, (world_size, folder, function, arguments), world_size)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(world_size)]

@@ -1,0 +1,115 @@
+"""What every script promises, tried on real jobs. A script joins by an entry in jobs.TINY."""
+
+import json
+import math
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from tests import jobs
+from tests.jobs import SAVE_STEPS, STEPS, checkpoint, metrics, saved_steps
+
+# A loss that falls from the first step, and by how much.
+FALLS = {"syncnet": ("train/loss", 0.9)}
+
+
+@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in jobs.TINY])
+def trainer(request, trainers):
+    return trainers(request.param)
+
+
+def learned(folder):
+    return [{k: v for k, v in row.items() if "speed/" not in k} for row in metrics(folder)]
+
+
+def test_the_loss_falls(trainer):
+    key, ratio = FALLS[trainer.name]
+    losses = metrics(trainer.unbroken, key)
+    assert np.mean(losses[-8:]) < ratio * np.mean(losses[:8])
+
+
+def test_the_run_folder_is_complete(trainer):
+    folder = trainer.unbroken
+    for line in (folder / "metrics.jsonl").read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    assert metrics(folder, "step") == list(range(1, STEPS + 1))
+    last = metrics(folder)[-1]
+    assert {"train/loss", "train/lr", "train/grad_norm", "speed/data_wait"} <= last.keys()
+    assert last["val/files"] >= 2
+    assert checkpoint(folder, STEPS)["global_step"] == STEPS
+    for pattern in ("loss_charts/*.png", "samples/*", "tensorboard/*", "export/*.safetensors"):
+        assert list(folder.glob(pattern)), pattern
+
+
+def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(trainer, tmp_path):
+    folder = tmp_path / "run"
+    endless = "run.max_train_steps=100000", "ckpt.save_ckpt_steps=100000", "data.num_workers=1"
+    job = trainer.start(folder, *endless, ranks=2)
+    jobs.wait_for(lambda: metrics(folder), job)
+    job.send_signal(signal.SIGTERM)
+    job.wait(25)  # torchrun kills after 30 s
+    assert saved_steps(folder) == metrics(folder, "step")[-1:]
+    assert saved_steps(folder)[0] < STEPS
+
+    trainer.train(folder, ranks=2)
+    jobs.assert_same_state(folder, trainer.unbroken, STEPS)
+    assert learned(folder) == learned(trainer.unbroken)
+
+
+def test_a_cut_checkpoint_is_passed_over_and_its_steps_are_logged_once(trainer, tmp_path):
+    folder = shutil.copytree(trainer.unbroken, tmp_path / "run")
+    newest = folder / "checkpoints" / f"checkpoint-{STEPS}.pt"
+    newest.write_bytes(newest.read_bytes()[:5000])
+    done = trainer.train(folder, ranks=2)
+    assert f"{newest}: is cut short" in done.stdout
+    assert f"at step {STEPS - SAVE_STEPS}" in done.stdout
+    jobs.assert_same_state(folder, trainer.unbroken, STEPS)
+    assert learned(folder) == learned(trainer.unbroken)
+
+
+def test_one_rank_with_accumulation_equals_two_ranks(trainer, tmp_path):
+    """Over the last steps, when every part of a script is at work."""
+    folder = shutil.copytree(trainer.unbroken, tmp_path / "run")
+    (folder / "checkpoints" / f"checkpoint-{STEPS}.pt").unlink()
+    trainer.train(folder, "data.gradient_accumulation_steps=2")
+
+    rows = zip(learned(folder), learned(trainer.unbroken), strict=True)
+    for ours, theirs in list(rows)[-SAVE_STEPS:]:
+        assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-5)
+    before, ours, theirs = (
+        torch.cat([t.flatten() for t in checkpoint(run, step)["state_dict"].values()])
+        for run, step in ((folder, STEPS - SAVE_STEPS), (folder, STEPS), (trainer.unbroken, STEPS))
+    )
+    assert (ours - theirs).norm() < 0.01 * (theirs - before).norm()
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_half_precision_follows_full_precision(trainer, tmp_path, dtype):
+    start = STEPS - SAVE_STEPS
+    source = trainer.unbroken / "checkpoints" / f"checkpoint-{start}.pt"
+    overrides = f"ckpt.resume_ckpt_path={source}", "data.gradient_accumulation_steps=2"
+    trainer.train(tmp_path, *overrides, f"run.dtype={dtype}", f"run.max_train_steps={start + 2}")
+
+    ours, theirs = metrics(tmp_path)[0], metrics(trainer.unbroken)[start]
+    key = FALLS[trainer.name][0]
+    assert ours[key] != theirs[key] and ours[key] == pytest.approx(theirs[key], rel=0.1)
+    assert all(math.isfinite(v) for k, v in metrics(tmp_path)[-1].items() if "val/" in k)
+    assert bool(checkpoint(tmp_path, start + 2)["scaler"]) == (dtype == "fp16")
+
+
+def test_a_mistyped_key_fails(trainer, tmp_path):
+    done = trainer.train(tmp_path / "run", "optimizer.lrr=1", check=False)
+    jobs.assert_refused(done, "optimizer.lrr", "did you mean lr?")
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_experiment_in_a_used_folder_is_refused(trainer):
+    before = (trainer.unbroken / "config.yaml").read_text()
+    done = trainer.train(trainer.unbroken, "optimizer.lr=0.5", check=False)
+    jobs.assert_refused(done, "optimizer.lr", "global batch", "data.train_output_dir")
+    assert (trainer.unbroken / "config.yaml").read_text() == before
+    assert yaml.safe_load(before)["run"]["max_train_steps"] == STEPS

@@ -1,0 +1,176 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lib import media
+from lib.config import read_config
+from lib.datasets.syncnet import TrainWindows, mel_windows, spaced_choice
+from lib.errors import UserError
+from lib.losses.syncnet import contrastive, cosine_bce, sync_metrics
+from lib.mel import sync_mel
+from lib.models.sync_input import FrameStacker
+from lib.models.syncnet import build_syncnet
+from lib.schemas.syncnet import SyncLossConfig, SyncNetConfig
+from lib.weights import read_weights
+from tests import jobs
+from tools.demo.faces import FPS, RATE, talking_face
+
+pytestmark = pytest.mark.xdist_group("syncnet")
+LEARN = "run.max_train_steps=150", "run.validation_steps=150", "ckpt.save_ckpt_steps=150"
+
+
+def config(name, *overrides):
+    return read_config(SyncNetConfig, jobs.ROOT / f"configs/syncnet/{name}.yaml", overrides)
+
+
+def train_on_faces(trainer, folder, shuffle):
+    rng = np.random.default_rng(7)
+    for split, count in (("train", 32), ("val", 12)):
+        frames, sounds = zip(*(talking_face(rng) for _ in range(count)), strict=True)
+        for n in range(count):
+            media.write_video(folder / split / f"{n}.mp4", frames[n], FPS, sounds[n - shuffle])
+    data = f"data.train_data_dir={folder}/train", f"data.val_data_dir={folder}/val"
+    trainer.train(folder / "run", *data, *LEARN, "data.batch_size=16", "data.windows_per_clip=8")
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def learned(trainers, tmp_path_factory):
+    return train_on_faces(trainers("syncnet"), tmp_path_factory.mktemp("learned"), shuffle=False)
+
+
+def test_it_learns_sync_and_stays_at_chance_with_sound_shuffled(trainers, learned, tmp_path):
+    real = jobs.metrics(learned)[-1]
+    assert real["val/accuracy"] > 0.75 and real["val/auc"] > 0.9
+    control = jobs.metrics(train_on_faces(trainers("syncnet"), tmp_path, shuffle=True))[-1]
+    assert abs(control["val/accuracy"] - 0.5) < 0.06 and abs(control["val/auc"] - 0.5) < 0.08
+
+
+def test_score_sync_finds_planted_shifts_and_names_what_it_cannot_score(learned, tmp_path):
+    frames, sound = talking_face(np.random.default_rng(99))
+    shifts = {tmp_path / f"shift ${shift}$.mp4": shift for shift in (-6, 0, 4)}
+    for path, shift in shifts.items():
+        media.write_video(path, frames, FPS, np.roll(sound, shift * RATE // FPS))
+    media.write_video(tmp_path / "mute.mp4", frames, FPS)
+    plot = tmp_path / "curves.png"
+    arguments = learned / "export", tmp_path, "--cropped", "--plot", plot
+    done = jobs.tool("score_sync", *arguments, check=False)
+    jobs.assert_refused(done, "mute.mp4: has no sound", "1 of 4")
+    found = {row["path"]: row["offset_frames"] for row in map(json.loads, done.stdout.splitlines())}
+    assert found == {str(path): shift for path, shift in shifts.items()}
+    assert plot.exists()
+
+
+def test_losses_match_slow_versions():
+    torch.manual_seed(0)
+    visual, audio = F.normalize(torch.rand(2, 12, 5), dim=2)
+    in_sync = torch.arange(12) % 3 == 0
+    expected = F.binary_cross_entropy(F.cosine_similarity(visual, audio), in_sync.float())
+    assert cosine_bce(visual, audio, in_sync) == pytest.approx(expected)
+
+    clips, same = [], torch.eye(4, dtype=torch.bool)
+    for cosines in (v @ a.T for v, a in zip(visual.split(4), audio.split(4), strict=True)):
+        picking = sum(F.cross_entropy(10 * c, torch.arange(4)) for c in (cosines, cosines.T))
+        bce = -cosines[same].log().mean() - (1 - cosines[~same]).log().mean()
+        clips.append((picking + bce) / 2)
+    assert contrastive(visual, audio, 4, SyncLossConfig()) == pytest.approx(sum(clips) / 3)
+
+
+def test_a_cosine_that_rounds_above_one_gives_a_finite_loss():
+    vector = torch.tensor([[1.0000002]])
+    assert cosine_bce(vector, vector, torch.tensor([False])).isfinite()
+
+
+def test_metrics_match_counting_by_hand():
+    cosines = np.random.default_rng(0).random((9, 9)).round(1)
+    true = np.diag(cosines)
+    false = np.array([cosines[i, j] for i in range(9) for j in range(9) if abs(i - j) > 1])
+    scores = sync_metrics([cosines])
+    assert scores["val/accuracy"] == pytest.approx(
+        ((true > 0.5).mean() + (false <= 0.5).mean()) / 2
+    )
+    assert scores["val/auc"] == pytest.approx(np.mean((np.sign(true[:, None] - false) + 1) / 2))
+    assert sync_metrics([np.eye(9, k=1), np.eye(9, k=3)])["val/offset_accuracy"] == 0.5
+
+
+def test_windows_of_a_clip_are_never_neighbours():
+    rng = np.random.default_rng(0)
+    draws = np.array([spaced_choice(rng, 20, 8) for _ in range(300)])
+    assert np.diff(draws).min() == 2 and (draws.min(), draws.max()) == (0, 19)
+
+
+def test_a_window_is_the_same_as_cut_from_the_whole_clip(trainers):
+    cfg = config("demo", f"data.train_data_dir={trainers('syncnet').data}/train")
+    dataset = TrainWindows(cfg.data, False, 1)
+    item, path = dataset[0, 5], dataset.path(0)
+    stacked = FrameStacker(cfg, torch.device("cpu"))(item["frames"][None], item["windows"][None])
+
+    frames = torch.tensor(np.stack(list(media.read_frames(path, 25, size=(32, 32)))))
+    frames = frames[:, 16:].permute(0, 3, 1, 2) / 127.5 - 1
+    mel = sync_mel(torch.tensor(media.read_soundtrack(path, 16000, 0, 60 * 640)))
+    for picture, sound in zip(stacked, item["mels"], strict=True):
+        (start,) = [n for n in range(56) if frames[n : n + 5].flatten(0, 1).equal(picture)]
+        assert (sound[0] - mel[:, int(80 * start / 25) :][:, :16]).abs().mean() < 0.02
+    assert (mel_windows(path, np.array([0]), cfg.data)[0, 0] - mel[:, :16]).abs().max() < 1e-3
+
+
+def test_an_encoder_that_does_not_reach_one_by_one_is_refused():
+    with pytest.raises(UserError, match=r"visual_encoder reduces .* to \(64, 3, 3\), not 1x1"):
+        build_syncnet(config("demo"), (15, 32, 64))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("pixel_16", (48, 128, 256)), ("latent_16", (64, 32, 32)), ("small", (48, 32, 64))],
+)
+def test_shipped_encoders_fit_their_data(name, shape):
+    with torch.device("meta"):
+        visual, audio = build_syncnet(config(name), shape)(
+            torch.zeros(2, *shape), torch.zeros(2, 1, 80, 52)
+        )
+    assert visual.shape == audio.shape
+
+
+def test_wav2lip_with_the_original_loss_on_two_ranks(trainers, tmp_path):
+    overrides = "model.architecture=wav2lip data.resolution=96 loss.kind=cosine_bce"
+    short = "run.max_train_steps=2 run.validation_steps=1 data.num_val_samples=1"
+    trainers("syncnet").train(tmp_path, *overrides.split(), *short.split(), ranks=2)
+    assert np.isfinite(jobs.metrics(tmp_path, "val/loss")).tolist() == [True, True]
+
+
+def test_latent_space_is_the_vaes_scaled_mean(tmp_path):
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[32, 32],
+    )
+    vae.save_pretrained(tmp_path)
+    cfg = config("demo", "data.latent_space=true", f"model.vae={tmp_path}")
+    stack, frames = FrameStacker(cfg, torch.device("cpu")), torch.randint(256, (6, 32, 32, 3))
+    stacked = stack(frames[None].byte(), torch.arange(1, 6)[None, None])
+    latents = vae.encode(frames[1:].permute(0, 3, 1, 2) / 127.5 - 1).latent_dist.mean
+    assert stacked.shape == (1, *stack.shape)
+    expected = 0.18215 * latents[:, :, 8:].flatten(0, 1)
+    torch.testing.assert_close(stacked[0], expected, atol=1e-5, rtol=0)
+
+
+def test_a_latentsync_config_and_checkpoint_work_unchanged(shared, trainers, tmp_path):
+    folder, data = shared / "reference/syncnet", trainers("syncnet").data
+    source = next(folder.glob("*.pt"))
+    step = torch.load(source)["global_step"] + 1
+    jobs.run([
+        sys.executable, "train_syncnet.py", "--config_path", folder / "config.yaml",
+        f"data.train_data_dir={data}/train", f"data.val_data_dir={data}/val",
+        f"data.train_output_dir={tmp_path}", f"ckpt.resume_ckpt_path={source}",
+        f"run.max_train_steps={step}",
+    ])  # fmt: skip
+    theirs = {name: tensor.float() for name, tensor in read_weights(source).items()}
+    torch.testing.assert_close(
+        jobs.checkpoint(tmp_path, step)["state_dict"], theirs, atol=2e-5, rtol=0
+    )
