@@ -21,7 +21,7 @@ from lib.checkpoint import Checkpoints
 from lib.config import load_config
 from lib.datasets.base import StepBatches, loader_options, to_device, validation_items
 from lib.datasets.syncnet import TrainWindows, ValWindows
-from lib.distributed import count_parameters, derive_seed, say
+from lib.distributed import count_parameters, derive_seed, place, say
 from lib.errors import run_main
 from lib.losses.syncnet import contrastive, cosine_bce, sync_metrics
 from lib.metrics import MetricsLog
@@ -58,7 +58,7 @@ def main() -> None:
     # Model and optimizer
     stack_frames = FrameStacker(cfg, device)
     torch.manual_seed(cfg.run.seed)
-    model = build_syncnet(cfg, stack_frames.shape).to(device)
+    model = place(build_syncnet(cfg, stack_frames.shape), cfg.run, device)
     optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     say(f"SyncNet: {count_parameters(model)}")

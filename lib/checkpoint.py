@@ -72,7 +72,7 @@ class Checkpoints:
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with this process
         except (BlockingIOError, PermissionError):
             raise UserError(f"another job is training in {self.run_folder}") from None
-        for leftover in self.run_folder.glob("checkpoints/.partial-checkpoint-*.pt"):
+        for leftover in self.run_folder.glob("checkpoints/.partial-*-checkpoint-*.pt"):
             leftover.unlink()
 
     def _path(self, step: int) -> Path:

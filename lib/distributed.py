@@ -12,6 +12,7 @@ from lib.config import require
 from lib.schemas.common import RunConfig
 
 T = TypeVar("T")
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def find_device(name: str = "auto") -> torch.device:
@@ -57,6 +58,14 @@ def ddp_options(exact: bool) -> dict[str, Any]:
     # That changes the last bit of a sum of three or more, and so would a resume.
     search = exact and dist.get_world_size() > 2
     return {"find_unused_parameters": search, "gradient_as_bucket_view": True}
+
+
+def place(model: Module, run: RunConfig, device: torch.device) -> Module:
+    """Moves a model to the device, with its 2D convolutions in the configured memory layout."""
+    for layer in model.modules():
+        if run.channels_last and isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(device)
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -1,10 +1,12 @@
 """Finding input files, and writing output files whole or not at all."""
 
+import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lib.errors import BadFile, UserError
 
@@ -14,6 +16,13 @@ def read_text(path: Path | str) -> str:
         return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_json(path: Path | str) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadFile(path, f"is not valid JSON ({error})") from None
 
 
 def find_files(folder: Path | str, suffixes: Collection[str]) -> list[str]:
@@ -67,7 +76,7 @@ def _publish(temporary: Path, path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write to, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".partial-{path.name}")
+    temporary = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
         yield temporary
         _publish(temporary, path)

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from lib.distributed import gather
+from lib.config import require
+from lib.distributed import gather, gather_by_index
 from lib.files import atomic_file
 from lib.plotting import plot_metrics
 from lib.schemas.common import Config
@@ -24,6 +25,14 @@ from lib.schemas.common import Config
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     # A kill can leave the last line unfinished.
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def validation_means(scores: dict[int, dict[str, float]]) -> dict[str, float]:
+    """Means over all ranks' validation items, each given by its number. A collective."""
+    items = gather_by_index(scores)
+    require(items, "no validation file could be read")
+    means = {f"val/{name}": sum(item[name] for item in items) / len(items) for name in items[0]}
+    return means | {"val/files": len(items)}
 
 
 def _peak_memory_gb(device: torch.device) -> float:
@@ -51,7 +60,18 @@ class MetricsLog:
             self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=start + 1)
         last = cfg.run.max_train_steps
         self.bar = tqdm(initial=start, total=last, disable=not self.writes, mininterval=1)
+        self.profiler = self._start_profiler(cfg.run.profile_steps) if self.writes else None
         self._open_window(start)
+
+    def _start_profiler(self, steps: int) -> torch.profiler.profile | None:
+        if not steps:
+            return None
+        profiler = torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=5, warmup=2, active=steps, repeat=1),
+            on_trace_ready=lambda done: done.export_chrome_trace(str(self.folder / "trace.json")),
+        )
+        profiler.start()
+        return profiler
 
     def _open_window(self, step: int) -> None:
         self.values: dict[str, list[Tensor]] = defaultdict(list)
@@ -92,6 +112,8 @@ class MetricsLog:
     def write(self, step: int, row: dict[str, float]) -> None:
         """Call once a step, with an empty row if there is nothing to log."""
         self.bar.update()
+        if self.profiler:
+            self.profiler.step()
         if not row:
             return
         if self.writes:
@@ -108,6 +130,8 @@ class MetricsLog:
 
     def close(self) -> None:
         self.bar.close()
+        if self.profiler:
+            self.profiler.stop()
         if self.writes:
             self.board.close()
             folder = self.folder

@@ -1,10 +1,10 @@
-"""The optimizer's settings, its rate at a step, and what to do about a non-finite step."""
+"""The optimizer's settings, its rate at a step, weight averaging, and non-finite steps."""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lib.config import require
 from lib.schemas.common import OptimizerConfig
@@ -17,6 +17,7 @@ def adamw_options(cfg: OptimizerConfig) -> dict[str, Any]:
 
 def lr_at(step: int, cfg: OptimizerConfig) -> float:
     """Linear warm-up, then constant or cosine decay. Steps count from 1."""
+    step = max(step, 1)
     if step < cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
     if not cfg.decay_steps:
@@ -31,6 +32,13 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr
 
 
+@torch.no_grad()
+def update_ema(ema: nn.Module, model: nn.Module, step: int, decay: float) -> None:
+    """The decay warms up, so an early average is not mostly the random start."""
+    weight = 1 - min(decay, step / (step + 9))
+    torch._foreach_lerp_(list(ema.parameters()), list(model.parameters()), weight)
+
+
 class FiniteGuard:
     """Makes a fused optimizer skip a step with non-finite gradients, without waiting for the GPU.
 
@@ -42,11 +50,13 @@ class FiniteGuard:
         self.skips: list[Tensor] = []
         self.in_a_row = 0
 
-    def screen(self, grad_norm: Tensor, *optimizers: torch.optim.Optimizer) -> None:
+    def screen(self, grad_norm: Tensor, *optimizers: torch.optim.Optimizer) -> Tensor:
+        """Returns whether the step counts, for whatever else learns from it."""
         self.skips.append((~grad_norm.isfinite()).float())
         for optimizer in optimizers:
             # The flag by which an enabled GradScaler does the same, and which it overrides.
             optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
+        return self.skips[-1] == 0
 
     def report(self) -> dict[str, float]:
         """For a log step. Ends the run after too many skips in a row."""

@@ -48,3 +48,16 @@ def plot_similarities(matrices: Sequence[np.ndarray], path: Path) -> None:
             image = axis.imshow(matrix, vmin=0, vmax=1)
             axis.set(xlabel="sound starts at frame", ylabel="picture starts at frame")
         axis.figure.colorbar(image, ax=axes, shrink=0.8, label="cosine")
+
+
+def plot_spectrograms(pictures: dict[str, np.ndarray], path: Path) -> None:
+    """Pictures [bands, frames] by title, on the colour scale of the first."""
+    first = next(iter(pictures.values()))
+    with chart(path, len(pictures), 1, (8, 1.5)) as axes:
+        for axis, (title, picture) in zip(axes.flat, pictures.items(), strict=True):
+            colours = {"cmap": "magma", "vmin": first.min(), "vmax": first.max()}
+            if title == "difference":
+                colours = {"cmap": "RdBu_r", "vmin": -2, "vmax": 2}
+            image = axis.imshow(picture, origin="lower", aspect="auto", **colours)
+            axis.set(ylabel=title, xticks=[], yticks=[])
+            axis.figure.colorbar(image, pad=0.01)

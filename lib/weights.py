@@ -1,6 +1,7 @@
 """Reading and writing model weights. No file is ever allowed to run code."""
 
 import fnmatch
+import json
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,10 +41,10 @@ def read_file(path: Path | str) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path | str) -> dict[str, Tensor]:
+def read_weights(path: Path | str, part: str = "state_dict") -> dict[str, Tensor]:
     """The weights of an export folder, a checkpoint or a bare state dict."""
     content = read_file(Path(path, EXPORT_WEIGHTS) if Path(path).is_dir() else path)
-    return content.get("state_dict", content)
+    return content.get(part, content)
 
 
 def load_weights(
@@ -69,14 +70,23 @@ def load_weights(
 
 
 def save_export(
-    folder: Path, cfg: Any, weights: Mapping[str, Tensor], name: str = EXPORT_WEIGHTS
+    folder: Path,
+    cfg: Any,
+    weights: Mapping[str, Tensor],
+    name: str = EXPORT_WEIGHTS,
+    json_files: Mapping[str, dict[str, Any]] | None = None,
 ) -> None:
-    """The weights, and the run's config, which holds the model's sizes and the preprocessing."""
+    """The weights, and the run's config, which holds the model's sizes and the preprocessing.
+
+    `json_files` are what another library needs to open the folder.
+    """
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in weights.items()}
     metadata = {"format": "pt", "version": str(EXPORT_VERSION)}
     with atomic_files(folder) as temporary:
         (temporary / name).write_bytes(safetensors.torch.save(tensors, metadata))
         (temporary / EXPORT_CONFIG).write_text(to_yaml(cfg), encoding="utf-8")
+        for file_name, content in (json_files or {}).items():
+            (temporary / file_name).write_text(json.dumps(content, indent=2))
 
 
 def read_export(

@@ -22,6 +22,13 @@ SAVE_STEPS = 4
 # On top of each script's demo config.
 TINY = {
     "syncnet": "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16",
+    "codec": """data.batch_size=2 data.val_seconds=0.5 model.filters=4 model.bandwidths=[1.2,2.4]
+        quantizer.start_step=6 quantizer.decay=0.9 quantizer.dead_below=0.3
+        discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4
+        discriminator.every=2 discriminator.filters=2""",
+    "autoencoder": """data.batch_size=2 data.crop_frames=24 mel.bands=24 model.widths=[8,8]
+        loss.learn_logvar=true discriminator.filters=2
+        discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
 }
 
 

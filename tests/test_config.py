@@ -4,10 +4,12 @@ import pytest
 
 from lib.config import read_config, to_yaml, walk
 from lib.errors import UserError
+from lib.schemas.autoencoder import AutoencoderConfig
+from lib.schemas.codec import CodecConfig
 from lib.schemas.syncnet import SyncNetConfig
 from tests.jobs import ROOT
 
-SCHEMAS = {"syncnet": SyncNetConfig}
+SCHEMAS = {"syncnet": SyncNetConfig, "codec": CodecConfig, "autoencoder": AutoencoderConfig}
 DEMO = ROOT / "configs/syncnet/demo.yaml"
 
 

@@ -14,7 +14,11 @@ from tests import jobs
 from tests.jobs import SAVE_STEPS, STEPS, checkpoint, metrics, saved_steps
 
 # A loss that falls from the first step, and by how much.
-FALLS = {"syncnet": ("train/loss", 0.9)}
+FALLS = {
+    "syncnet": ("train/loss", 0.9),
+    "codec": ("train/loss_msspec", 0.9),
+    "autoencoder": ("train/l1", 0.7),
+}
 
 
 @pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in jobs.TINY])

@@ -1,7 +1,9 @@
 import itertools
+import time
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
 from lib import media
 from lib.errors import BadFile
@@ -84,3 +86,59 @@ def test_a_bad_file_is_named(tmp_path):
     media.write_video(tmp_path / "mute.mp4", np.zeros((2, 16, 16, 3), np.uint8), 25)
     with pytest.raises(BadFile, match="has no sound"):
         media.read_soundtrack(tmp_path / "mute.mp4", 16000, 0, 10)
+
+
+@pytest.mark.parametrize("suffix", [".wav", ".flac", ".mp3", ".m4a", ".opus"])
+def test_a_segment_is_that_part_of_the_whole_sound(tmp_path, suffix):
+    noise = np.random.default_rng(0).normal(0, 0.1, (1, 5 * 8000)).astype(np.float32)
+    path = tmp_path / f"sound{suffix}"
+    media.write_sound(path, media.resample([noise], 1, 8000, 44100), 44100, 1)
+    assert media.sound_info(path).seconds == pytest.approx(5, abs=0.1)
+    for start in (0, 100, 21000):
+        segment = media.read_sound(path, 8000, 2, start, 2000)
+        assert segment.shape == (2, 2000) and abs(lag(segment[1], noise[0, start:][:2000])) <= 1
+        assert segment.std() == pytest.approx(0.1, rel=0.25)
+    assert 900 < media.read_sound(path, 8000, 1, 39000, 4000).shape[1] < 1500
+
+
+def test_a_segment_of_an_hour_costs_what_one_of_a_minute_does(tmp_path):
+    minute = np.random.default_rng(0).normal(0, 0.1, (1, 60 * 8000))
+
+    def cost(minutes):
+        path, times = tmp_path / f"{minutes}.flac", []
+        media.write_sound(path, [minute] * minutes, 8000, 1)
+        for share in np.linspace(0.1, 0.9, 9):
+            began = time.process_time()
+            media.read_sound(
+                path, 8000, 1, int(share * media.sound_info(path).seconds * 8000), 8000
+            )
+            times.append(time.process_time() - began)
+        return np.median(times)
+
+    assert cost(60) < 4 * cost(1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["24bit_48k.wav", "5.1_centre_only.wav", "8k_mulaw.wav", "cover_art.mp3", "float32_22k.wav"],
+)
+def test_speech_however_it_was_saved(shared, name):
+    clean = media.read_sound(
+        shared / "data/audio/val/speech_vctk48k/vctk_0.flac", 8000, 1, 0, 10**5
+    )
+    sound = media.read_sound(shared / f"data/awkward/made/speech_{name}", 8000, 1, 0, 6000)[0]
+    at = np.correlate(clean[0], sound).argmax()
+    assert np.corrcoef(sound, clean[0, at:][: len(sound)])[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".PNG"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_stands_as_pillow_shows_it(tmp_path, suffix, orientation):
+    blocks = np.random.default_rng(0).integers(256, size=(2, 3), dtype=np.uint8)
+    image, path = Image.fromarray(blocks).resize((48, 32), 0), tmp_path / f"100%d{suffix}"
+    (exif := image.getexif())[0x0112] = orientation
+    image.save(path, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    assert np.abs(media.read_picture(path) - np.asarray(expected, float)).max() < 4
+    square = np.asarray(ImageOps.fit(expected, (16, 16), Image.Resampling.BOX), float)
+    assert np.abs(media.read_picture(path, (16, 16)) - square).mean() < 4

@@ -2,13 +2,22 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from lib.config import read_config
+from lib.losses.adversarial import verdict_losses
+from lib.losses.audio import audio_losses
+from lib.losses.balancer import Balancer
 from lib.losses.syncnet import cosine_bce
 from lib.mel import sync_mel
+from lib.models.audio_discriminators import AudioDiscriminator
+from lib.models.autoencoder import MelAutoencoder, from_amphion, init_autoencoder, kl_divergence
+from lib.models.codec_formats import load_codec
 from lib.models.syncnet import SyncNet, build_syncnet
+from lib.schemas.autoencoder import AutoencoderConfig
+from lib.schemas.codec import CodecDiscriminatorConfig
 from lib.schemas.syncnet import SyncNetConfig
 from lib.weights import load_weights, read_weights
 from tests.jobs import ROOT
@@ -46,3 +55,63 @@ def test_syncnet_full_size_names_and_shapes(shared):
     with torch.device("meta"):
         model = SyncNet(cfg.audio_encoder, cfg.visual_encoder)
     assert_full_size(model.state_dict(), shared / "reference" / "syncnet")
+
+
+@pytest.mark.parametrize("name", ["codec_causal", "codec_noncausal"])
+def test_codec_latent_codes_and_sound(shared, name):
+    folder = shared / "reference" / name
+    expected, model = load_file(folder / "expected.safetensors"), load_codec(str(folder))
+    latent = model.encoder(expected["wave"])
+    assert_matches(latent, expected["latent"])
+    assert (model.quantizer.encode(latent) == expected["codes"]).float().mean() >= 0.98
+    (decoded,) = model.decode([expected["codes"]])
+    assert_matches(decoded[..., : expected["wave"].shape[-1]], expected["decoded"])
+
+
+def test_codec_losses_and_balanced_gradient(shared, one_rank):
+    folder = shared / "reference" / "codec_losses"
+    expected, weights = load_file(folder / "expected.safetensors"), {}
+    for name, tensor in load_file(folder / "discriminator.safetensors").items():
+        name = name.replace("discriminators", "judges").replace("conv_post", "convs.5")
+        name = name.replace("weight_g", "parametrizations.weight.original0")
+        name = name.replace("weight_v", "parametrizations.weight.original1")
+        weights[name.replace(".conv.", ".")] = tensor
+    filters = len(weights["judges.0.convs.0.bias"])
+    discriminator = AudioDiscriminator(CodecDiscriminatorConfig(filters=filters), 1)
+    discriminator.load_state_dict(weights)
+
+    real, fake = expected["real"], expected["fake"].requires_grad_()
+    copy = fake.detach().requires_grad_()
+    d_loss, losses = verdict_losses(*discriminator(real, copy))
+    losses |= audio_losses(copy, real, 24000, ("l1", "msspec"))
+    for name, value in (losses | {"d_loss": d_loss}).items():
+        assert_matches(value, expected[name])
+    shares = {"l1": 0.1, "msspec": 2, "adv": 4, "feat": 4}
+    balanced, _ = Balancer(shares, 0.999)(losses, shares, copy, fake, torch.GradScaler("cpu"))
+    balanced.backward()
+    # The original sums over the batch, and we take the mean.
+    assert_matches(len(fake) * fake.grad, expected["balanced_grad"], 1e-3)
+
+
+def test_autoencoder_posterior_and_mel(shared):
+    folder = shared / "reference" / "autoencoder"
+    expected = load_file(folder / "expected.safetensors")
+    sizes, cfg = json.loads((folder / "config.json").read_text()), AutoencoderConfig()
+    cfg.model.widths = [sizes["ch"] * factor for factor in sizes["ch_mult"]]
+    cfg.model.blocks, cfg.model.latent_channels = sizes["num_res_blocks"], sizes["z_channels"]
+    model = MelAutoencoder(cfg)
+    init_autoencoder(model, str(next(folder.glob("*.pt"))), [])
+    mean, logvar = model.encode(expected["mel"])
+    assert_matches(mean, expected["mean"])
+    assert_matches(logvar, expected["logvar"])
+    assert_matches(kl_divergence(mean, logvar).sum((1, 2, 3)), expected["kl"])
+    assert_matches(model.decode(mean), expected["decoded_mean"])
+
+
+def test_autoencoder_full_size_names_and_shapes(shared):
+    shapes = json.loads((shared / "reference/autoencoder/full_size_shapes.json").read_text())
+    cfg = read_config(AutoencoderConfig, ROOT / "configs/autoencoder/4x5x39.yaml")
+    with torch.device("meta"):
+        theirs = from_amphion({name: torch.empty(shape) for name, shape in shapes.items()})
+        MelAutoencoder(cfg).vae.load_state_dict(theirs)
+    assert len(theirs) == len(shapes)

@@ -9,9 +9,9 @@ import numpy as np
 
 from lib.cli import make_parser, positive_int
 from lib.errors import run_main
-from tools.demo import faces
+from tools.demo import faces, sounds
 
-WRITERS = {"syncnet": faces.write}
+WRITERS = {"syncnet": faces.write, "codec": sounds.write, "autoencoder": sounds.write}
 
 
 def write_demo_data(model: str, folder: Path, count: int) -> None:

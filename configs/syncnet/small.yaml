@@ -23,9 +23,9 @@ data:
 optimizer:
   lr: 1.0e-3
   warmup_steps: 50
-  decay_steps: 2000
+  decay_steps: 4000
 run:
-  max_train_steps: 2000
-  validation_steps: 250
+  max_train_steps: 4000
+  validation_steps: 500
 ckpt:
-  save_ckpt_steps: 250
+  save_ckpt_steps: 500

@@ -28,6 +28,7 @@ Key = tuple[int, int]  # index, seed
 
 FILES_PROBED = 16
 MAX_TRIES = 50
+ITEMS_SHOWN = 4
 
 
 def list_split(cfg: DataConfig, split: str, suffixes: Collection[str]) -> list[str]:
@@ -78,6 +79,11 @@ class FileDataset(Dataset[Item]):
                 self.reported.add(str(error))
                 print(f"Skipping {error}", file=sys.stderr, flush=True)
             return None
+
+    def fixed_items(self, count: int) -> Iterator[tuple[int, Item]]:
+        """This rank's share of `count` numbered items, for statistics of the data."""
+        for number in range(dist.get_rank(), count, dist.get_world_size()):
+            yield number, self[derive_seed("file", number), derive_seed("item", number)]
 
     def __getitem__(self, key: Key) -> Item:
         index, rng = key[0] % len(self.paths), np.random.default_rng(key[1])
@@ -144,3 +150,8 @@ def validation_items(
     for number, item in zip(numbers, loader, strict=True):
         if item:
             yield number, to_device(item, device)
+
+
+def shown_items(dataset: FileDataset, cfg: DataConfig) -> list[int]:
+    """The numbers of the few validation items that are saved to be seen or heard."""
+    return spread(min(len(dataset.paths), cfg.num_val_samples), ITEMS_SHOWN)

@@ -9,7 +9,7 @@ def load_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
     """`kind.from_pretrained(name)`, where config key `key` gave the name."""
     try:
         return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{key}: cannot load {name} as {kind.__name__} ({reason})") from None
 

@@ -13,6 +13,7 @@ VAE_CHUNK = 64  # frames encoded at once
 class FrameStacker:
     def __init__(self, cfg: SyncNetConfig, device: torch.device) -> None:
         self.lower_half, self.vae = cfg.data.lower_half, None
+        self.channels_last = cfg.run.channels_last
         channels, side = 3, cfg.data.resolution
         if cfg.data.latent_space:
             self.vae = load_vae(cfg.model.vae, "model.vae").to(device)
@@ -31,4 +32,6 @@ class FrameStacker:
         clips = torch.arange(len(frames), device=frames.device)[:, None, None]
         stacked = rearrange(frames[clips, windows], "b k f h w c -> (b k) h w (f c)")
         stacked = stacked.permute(0, 3, 1, 2)  # channels-last in memory
+        if not self.channels_last:
+            stacked = stacked.contiguous()
         return stacked.div(127.5).sub_(1) if self.vae is None else stacked

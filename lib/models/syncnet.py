@@ -203,4 +203,4 @@ def build_syncnet(cfg: SyncNetConfig, frame_shape: tuple[int, int, int]) -> nn.M
         _reached("visual_encoder", visual, frame_shape),
     )
     require(widths[0] == widths[1], f"the encoders' block_out_channels must end alike: {widths}")
-    return model.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.train()

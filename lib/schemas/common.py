@@ -37,6 +37,42 @@ class OptimizerConfig:
     decay_steps: Natural = 0  # the step at which a cosine decay ends; 0 keeps the rate constant
     final_lr_ratio: Share = 0.02
 
+    def check(self, key: str) -> None:
+        require(
+            not 0 < self.decay_steps <= self.warmup_steps,
+            f"{key}.decay_steps must be above {key}.warmup_steps, or 0",
+        )
+
+
+@dataclass
+class DiscriminatorConfig:
+    """It learns alone at first; then its verdict counts, more and more."""
+
+    enabled: bool = True
+    start_step: Count = 1
+    warmup_steps: Natural = 1000
+    ramp_steps: Count = 1000
+    every: Count = 1  # it is updated on one step in this many
+    init_from: Annotated[str, FREE] = ""  # a checkpoint that holds one
+    optimizer: OptimizerConfig = field(
+        default_factory=lambda: OptimizerConfig(beta1=0.5, beta2=0.9, weight_decay=0.0)
+    )
+
+    def learns_at(self, step: int) -> bool:
+        since = step - self.start_step
+        return self.enabled and since >= 0 and since % self.every == 0
+
+    def ramp_at(self, step: int) -> float:
+        ramp = (step + 1 - self.start_step - self.warmup_steps) / self.ramp_steps
+        return min(max(ramp, 0.0), 1.0) if self.enabled else 0.0
+
+
+@dataclass
+class PatchDiscriminatorConfig(DiscriminatorConfig):
+    weight: Weight = 0.5  # times the adaptive weight
+    filters: Count = 64
+    norm: Annotated[str, one_of("batch", "group")] = "batch"
+
 
 @dataclass
 class RunConfig:
@@ -47,6 +83,9 @@ class RunConfig:
     seed: Natural = 42
     deterministic: Annotated[bool | None, FREE] = None  # unset: on for the CPU, off for a GPU
     compile: Annotated[bool, FREE] = False
+    channels_last: Annotated[bool, FREE] = True
+    profile_steps: Annotated[Natural, FREE] = 0  # trace this many, after a few to warm up
+    wandb_project: Annotated[str, FREE] = ""  # also log to Weights & Biases
     device: Annotated[str, one_of("auto", "cpu", "cuda"), FREE] = "auto"
     mixed_precision_training: Annotated[bool, FREE] = True
     dtype: Annotated[str, one_of("auto", "bf16", "fp16", "fp32"), FREE] = "auto"
@@ -74,7 +113,4 @@ class Config:
     def check(self) -> None:
         """Rules that span several keys."""
         require(self.data.train_output_dir, "set data.train_output_dir")
-        require(
-            not 0 < self.optimizer.decay_steps <= self.optimizer.warmup_steps,
-            "optimizer.decay_steps must be above optimizer.warmup_steps, or 0",
-        )
+        self.optimizer.check("optimizer")

@@ -1,0 +1,32 @@
+# Some minutes of real sound on two CPU ranks. The latent, 4 x 20 x T/4, is a quarter of the mel.
+model:
+  widths: [16, 32, 32]
+  blocks: 1
+  latent_channels: 4
+  norm_groups: 4
+discriminator:
+  start_step: 4301
+  warmup_steps: 100
+  ramp_steps: 50
+  weight: 0.05
+  filters: 8
+  optimizer:
+    lr: 5.0e-4
+data:
+  train_data_dir: data/audio/train
+  val_data_dir: data/audio/val
+  train_output_dir: runs/autoencoder-small
+  crop_frames: 64
+  batch_size: 2
+  num_workers: 0
+optimizer:
+  lr: 3.0e-3
+  beta2: 0.99
+  warmup_steps: 50
+  decay_steps: 4500
+run:
+  max_train_steps: 4500
+  validation_steps: 1500
+  log_steps: 50
+ckpt:
+  save_ckpt_steps: 500

@@ -1,0 +1,32 @@
+# A 32 kHz codec for music, at 50 frames a second: 64 one-second clips over 8 GPUs.
+model:
+  sample_rate: 32000
+  causal: false
+  filters: 64
+  strides: [8, 5, 4, 4]
+  codebook_size: 2048
+  bandwidths: [1.1, 2.2]
+loss:
+  l1: 0.1
+  msspec: 2
+  adv: 4
+  feat: 4
+discriminator:
+  kinds: [msstft]
+  optimizer:
+    lr: 3.0e-4
+data:
+  train_data_dir: data/audio/train
+  val_data_dir: data/audio/val
+  train_output_dir: runs/codec-32khz
+  segment_seconds: 1.0
+  batch_size: 8
+  num_workers: 8
+optimizer:
+  lr: 3.0e-4
+run:
+  max_train_steps: 600000
+  validation_steps: 5000
+  compile: true
+ckpt:
+  save_ckpt_steps: 5000

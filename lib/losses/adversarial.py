@@ -1,0 +1,71 @@
+"""Adversarial losses that let one pass of a discriminator train both networks.
+
+The discriminator judges a detached copy of the output. Its own loss then stops at that copy, and
+the generator's losses are carried across by their gradient there, which leaves its weights alone.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lib.distributed import mean_over_ranks
+
+
+def hinge(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return F.relu(1 - real_logits.float()) + F.relu(1 + fake_logits.float())
+
+
+def verdict_losses(
+    real: Sequence[Sequence[Tensor]], fake: Sequence[Sequence[Tensor]]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """From each judge's features and logits: the discriminator's loss, and the generator's two."""
+    own, adv, feat = [], [], []
+    for (*real_maps, real_logits), (*fake_maps, fake_logits) in zip(real, fake, strict=True):
+        own.append(hinge(real_logits, fake_logits).mean())
+        adv.append(-fake_logits.float().mean())
+        pairs = zip(real_maps, fake_maps, strict=True)
+        gaps = [(a.detach() - b).abs().mean(dtype=torch.float32) for a, b in pairs]
+        feat.append(torch.stack(gaps).mean())
+    means = [torch.stack(losses).mean() for losses in (own, adv, feat)]
+    return means[0], {"adv": means[1], "feat": means[2]}
+
+
+def gradient_at(tensor: Tensor, loss: Tensor, scaler: torch.GradScaler) -> Tensor:
+    """Taken at the scaler's scale, or it would underflow in fp16, and then unscaled."""
+    (gradient,) = torch.autograd.grad(scaler.scale(loss), tensor, retain_graph=True)
+    return gradient / scaler.scale(loss.new_ones(()))
+
+
+def carry(loss: Tensor, copy: Tensor, output: Tensor, scaler: torch.GradScaler) -> Tensor:
+    """A scalar with the gradient at `output` that `loss` has at its detached `copy`."""
+    return (gradient_at(copy, loss, scaler) * output).sum()
+
+
+class AdaptiveWeight(nn.Module):
+    """The weight at which the adversarial loss pulls on the last layer as hard as the other.
+
+    It comes from the whole global batch and serves the next step, so it is one value on all ranks
+    and does not depend on how the batch is divided.
+    """
+
+    value: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("value", torch.zeros(()))
+        self.gradients: list[Tensor] = []
+
+    def measure(
+        self, rebuilding: Tensor, adversarial: Tensor, layer: Tensor, scaler: torch.GradScaler
+    ) -> None:
+        pair = [gradient_at(layer, loss, scaler).flatten() for loss in (rebuilding, adversarial)]
+        self.gradients.append(torch.stack(pair))
+
+    def update(self, finite: Tensor) -> None:
+        """Once an optimizer step, after `measure`. A collective."""
+        norms = mean_over_ranks(torch.stack(self.gradients).mean(0)).norm(dim=1)
+        ratio = (norms[0] / (norms[1] + 1e-4)).clamp(0, 10)
+        self.value.copy_(ratio.where(finite & ratio.isfinite(), self.value))
+        self.gradients.clear()

@@ -1,0 +1,84 @@
+"""Opening files, choosing streams and seeking."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+from av.container import InputContainer, OutputContainer
+
+from lib.errors import BadFile
+from lib.files import atomic_file
+
+MAX_PIXELS = 250_000_000
+
+
+@contextmanager
+def open_input(path: Path | str) -> Iterator[InputContainer]:
+    try:
+        # An absolute path, or FFmpeg would take "take:1.mp4" for a protocol.
+        # And no patterns, or it would take "100%d.jpg" for a numbered series.
+        name, options = os.path.abspath(path), {"pattern_type": "none"}
+        with av.open(name, container_options=options, metadata_errors="replace") as container:
+            yield container
+    except av.FFmpegError as error:
+        raise BadFile(path, f"cannot be read ({error.strerror})") from None
+
+
+def video_stream(container: InputContainer) -> av.VideoStream:
+    for stream in container.streams.video:
+        if not stream.disposition & av.stream.Disposition.attached_pic and stream.codec_context:
+            if stream.width * stream.height > MAX_PIXELS:
+                raise BadFile(
+                    container.name, f"has frames above the limit of {MAX_PIXELS:,} pixels"
+                )
+            stream.codec_context.thread_count = 1  # the callers are parallel already
+            return stream
+    raise BadFile(container.name, "has no picture")
+
+
+def audio_stream(container: InputContainer) -> av.AudioStream:
+    if not container.streams.audio or not container.streams.audio[0].codec_context:
+        raise BadFile(container.name, "has no sound")
+    return container.streams.audio[0]
+
+
+def start_time(stream: Any) -> float:
+    return float((stream.start_time or 0) * stream.time_base)
+
+
+def duration(container: InputContainer, stream: Any) -> float:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    # Matroska states no length per stream, and a live recording none at all.
+    if container.duration:
+        container.seek(container.duration)
+    packets = (p for p in container.demux(stream) if p.pts is not None)
+    end = max((p.pts + (p.duration or 0) for p in packets), default=0)
+    return float(end * stream.time_base) - start_time(stream)
+
+
+def decode_from(container: InputContainer, stream: Any, time: float) -> Iterator[Any]:
+    """Decoded frames, beginning at or before `time` on the container's clock."""
+    if time <= start_time(stream):
+        return container.decode(stream)
+    # Formats without an index, such as MPEG-TS, can land late; then try further back.
+    for back in (0, 1, 4, 16, 64):
+        container.seek(int((time - back) / stream.time_base), stream=stream)
+        frames = container.decode(stream)
+        first = next(frames, None)
+        if first is not None and (first.time <= time or time - back <= start_time(stream)):
+            return itertools.chain([first], frames)
+    raise BadFile(container.name, f"holds nothing at {time:.1f} s; it may be cut short")
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[OutputContainer]:
+    try:
+        with atomic_file(path) as temporary, av.open(os.path.abspath(temporary), "w") as container:
+            yield container
+    except (av.FFmpegError, ValueError) as error:  # the second: a suffix that FFmpeg cannot write
+        raise OSError(f"{path} cannot be written ({getattr(error, 'strerror', error)})") from None

@@ -1,0 +1,88 @@
+"""The config of train_autoencoder.py. See docs/autoencoder.md."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from lib.config import FREE, POSITIVE, Count, Positive, Weight, require
+from lib.schemas.common import Config, DataConfig, PatchDiscriminatorConfig
+
+PATCH_REACH = 24  # the least that the discriminator's convolutions can reduce
+
+
+@dataclass
+class MelConfig:
+    sample_rate: Count = 16000
+    n_fft: Count = 1024
+    hop: Count = 256
+    bands: Count = 80
+    low: Weight = 0.0
+    high: Positive = 8000.0
+    floor: Positive = 1e-5
+
+
+@dataclass
+class AutoencoderModelConfig:
+    widths: Annotated[list[int], POSITIVE] = field(
+        default_factory=lambda: [128, 128, 256, 256, 512]
+    )
+    blocks: Count = 2
+    latent_channels: Count = 4
+    norm_groups: Count = 32
+
+    @property
+    def stride(self) -> int:
+        return 2 ** (len(self.widths) - 1)
+
+
+@dataclass
+class MelDataConfig(DataConfig):
+    crop_frames: Count = 624
+
+
+@dataclass
+class AutoencoderLossConfig:
+    kl_weight: Weight = 7.8e-6  # on the mean over the latent: Amphion's 1e-8 on a sum of 4 x 5 x 39
+    learn_logvar: bool = False
+
+
+@dataclass
+class VocoderConfig:
+    """A HiFi-GAN in the transformers format, and the mels that it was trained on."""
+
+    name: Annotated[str, FREE] = ""  # empty: Griffin-Lim
+    low: Annotated[Weight, FREE] = 80.0
+    high: Annotated[Positive, FREE] = 7600.0
+    log10: Annotated[bool, FREE] = True
+
+
+@dataclass
+class AutoencoderConfig(Config):
+    data: MelDataConfig = field(default_factory=MelDataConfig)
+    mel: MelConfig = field(default_factory=MelConfig)
+    model: AutoencoderModelConfig = field(default_factory=AutoencoderModelConfig)
+    loss: AutoencoderLossConfig = field(default_factory=AutoencoderLossConfig)
+    discriminator: PatchDiscriminatorConfig = field(default_factory=PatchDiscriminatorConfig)
+    vocoder: VocoderConfig = field(default_factory=VocoderConfig)
+
+    def check(self) -> None:
+        super().check()
+        self.discriminator.optimizer.check("discriminator.optimizer")
+        mel, model, frames = self.mel, self.model, self.data.crop_frames
+        require(2 * mel.hop <= mel.n_fft, "mel.hop must be at most half of mel.n_fft")
+        require(
+            mel.low < mel.high <= mel.sample_rate / 2,
+            "mel.high must be above mel.low, and at most half of mel.sample_rate",
+        )
+        require(model.widths, "model.widths is empty")
+        require(
+            all(width % model.norm_groups == 0 for width in model.widths),
+            "model.norm_groups must divide each of model.widths",
+        )
+        require(
+            mel.bands % model.stride == frames % model.stride == 0,
+            f"mel.bands and data.crop_frames must be multiples of the stride, {model.stride}",
+        )
+        require(
+            min(mel.bands, frames) >= PATCH_REACH or not self.discriminator.enabled,
+            f"the discriminator needs mel.bands and data.crop_frames of {PATCH_REACH} or more",
+        )

@@ -1,0 +1,138 @@
+"""The config of train_codec.py. See docs/codec.md."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from lib.config import POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of, require
+from lib.schemas.common import Config, DataConfig, DiscriminatorConfig, OptimizerConfig
+
+MAX_RATE = 384_000
+MIN_SAMPLES = 2048  # the longest FFT of a loss or a discriminator
+BITS = Rule(lambda size: size in [2**bits for bits in range(1, 17)], "a power of 2 up to 65536")
+
+
+@dataclass
+class CodecModelConfig:
+    sample_rate: Annotated[int, Rule(lambda n: 1000 <= n <= MAX_RATE, "1000 to 384000")] = 24000
+    channels: Annotated[int, Rule(lambda count: count in (1, 2), "1 or 2")] = 1
+    causal: bool = True
+    filters: Count = 32
+    dimension: Count = 128
+    strides: Annotated[list[int], POSITIVE] = field(default_factory=lambda: [8, 5, 4, 2])
+    residual_layers: Natural = 1
+    lstm_layers: Count = 2
+    conv_skip: bool = False
+    pad_mode: Annotated[str, one_of("constant", "reflect")] = "constant"
+    codebook_size: Annotated[int, BITS] = 1024
+    bandwidths: Annotated[list[float], POSITIVE] = field(  # kbit/s; the last sets the codebooks
+        default_factory=lambda: [1.5, 3.0, 6.0, 12.0, 24.0]
+    )
+
+    @property
+    def hop(self) -> int:
+        return math.prod(self.strides)
+
+    @property
+    def bits(self) -> int:
+        return self.codebook_size.bit_length() - 1
+
+    @property
+    def codebook_rate(self) -> int:
+        """Bits a second, with the frame rate rounded up as transformers rounds it."""
+        return math.ceil(self.sample_rate / self.hop) * self.bits
+
+    @property
+    def codebooks(self) -> int:
+        return self.codebooks_at(self.bandwidths[-1])
+
+    def codebooks_at(self, kbps: float) -> int:
+        return int(1000 * kbps // self.codebook_rate)
+
+
+@dataclass
+class CodecDataConfig(DataConfig):
+    segment_seconds: Positive = 1.0
+    val_seconds: Positive = 30.0  # of each validation file, at most
+
+
+@dataclass
+class QuantizerConfig:
+    start_step: Count = 1  # before it, the decoder gets the unquantised latent
+    decay: Share = 0.99
+    dead_below: Share = 0.1  # of the mean usage
+    dropout: Annotated[float, Rule(lambda share: 0 <= share <= 1, "0 to 1")] = 1.0
+
+
+@dataclass
+class CodecLossConfig:
+    """Shares of the gradient at the output. A loss at 0 is only logged."""
+
+    l1: Weight = 0.1
+    l2: Weight = 0.0
+    mel: Weight = 0.0
+    msspec: Weight = 2.0
+    mrstft: Weight = 0.0
+    si_snr: Weight = 0.0
+    adv: Weight = 4.0
+    feat: Weight = 4.0
+
+
+@dataclass
+class BalancerConfig:
+    decay: Share = 0.999
+    # Outside the shares. AudioCraft's 1 stands against a sum over 8 clips, and ours against a mean.
+    commitment: Weight = 0.125
+
+
+@dataclass
+class CodecDiscriminatorConfig(DiscriminatorConfig):
+    kinds: Annotated[list[str], one_of("msstft", "msd", "mpd")] = field(
+        default_factory=lambda: ["msstft"]
+    )
+    filters: Count = 32
+    n_ffts: Annotated[list[int], Rule(lambda n: 16 <= n <= MIN_SAMPLES, "16 to 2048")] = field(
+        default_factory=lambda: [1024, 2048, 512, 256, 128]
+    )
+
+
+@dataclass
+class CodecConfig(Config):
+    data: CodecDataConfig = field(default_factory=CodecDataConfig)
+    optimizer: OptimizerConfig = field(
+        default_factory=lambda: OptimizerConfig(3e-4, beta1=0.5, beta2=0.9, weight_decay=0.0)
+    )
+    model: CodecModelConfig = field(default_factory=CodecModelConfig)
+    quantizer: QuantizerConfig = field(default_factory=QuantizerConfig)
+    loss: CodecLossConfig = field(default_factory=CodecLossConfig)
+    balancer: BalancerConfig = field(default_factory=BalancerConfig)
+    discriminator: CodecDiscriminatorConfig = field(default_factory=CodecDiscriminatorConfig)
+    ema_decay: Share = 0.99
+
+    @property
+    def segment_samples(self) -> int:
+        return round(self.data.segment_seconds * self.model.sample_rate)
+
+    def check(self) -> None:
+        super().check()
+        model, loss = self.model, self.loss
+        self.discriminator.optimizer.check("discriminator.optimizer")
+        require(self.discriminator.kinds, "discriminator.kinds is empty")
+        require(self.discriminator.n_ffts, "discriminator.n_ffts is empty")
+        require(model.strides, "model.strides is empty")
+        require(model.filters > 1, "model.filters must be 2 or more")
+        require(
+            model.bandwidths
+            and model.bandwidths == sorted(set(model.bandwidths))
+            and model.codebooks_at(model.bandwidths[0]) >= 1
+            and model.codebooks < 256,
+            f"model.bandwidths must rise, within 1 to 255 codebooks of {model.codebook_rate} bit/s",
+        )
+        require(
+            self.segment_samples >= MIN_SAMPLES,
+            f"data.segment_seconds must give {MIN_SAMPLES} samples or more",
+        )
+        require(
+            loss.l1 + loss.l2 + loss.mel + loss.msspec + loss.mrstft + loss.si_snr > 0,
+            "one of loss.l1, l2, mel, msspec, mrstft and si_snr must be above 0",
+        )

@@ -1,0 +1,103 @@
+"""`python -m tools.codec evaluate`: a codec beside Opus at the same bit rates."""
+
+import functools
+import importlib.util
+import multiprocessing
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from lib import media
+from lib.config import require
+from lib.errors import BadFile
+from lib.files import find_files
+from lib.losses.audio import audio_losses
+from lib.models.codec_formats import load_codec
+from lib.plotting import chart
+
+MAX_SECONDS = 60  # of each file
+CODECS = ("ours", "Opus")
+HAS_STOI = importlib.util.find_spec("pystoi") is not None
+COLUMNS = ["real kbit/s", "SI-SNR (dB)", "mel distance"] + ["STOI"] * HAS_STOI
+
+_model = functools.cache(load_codec)
+
+
+def _scores(rebuilt: Tensor, wave: Tensor, rate: int) -> list[float]:
+    rebuilt = F.pad(rebuilt, (0, wave.shape[-1] - rebuilt.shape[-1]))
+    losses = audio_losses(rebuilt, wave, rate, ("si_snr", "mel"))
+    scores = [-losses["si_snr"].item(), losses["mel"].item()]
+    if HAS_STOI:
+        from pystoi import stoi
+
+        try:
+            with warnings.catch_warnings(action="error"):
+                scores.append(stoi(wave[0].mean(0).numpy(), rebuilt[0].mean(0).numpy(), rate))
+        except (RuntimeWarning, ValueError):  # too little sound to judge
+            scores.append(np.nan)
+    return scores
+
+
+def _through_opus(wave: Tensor, rate: int, kbps: float) -> tuple[Tensor, int]:
+    """The sound that comes back, and the bytes of its packets."""
+    _, channels, length = wave.shape
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "sound.opus")
+        size = media.write_sound(
+            path, [wave[0].numpy()], rate, channels, max(round(1000 * kbps), 500)
+        )
+        return torch.from_numpy(media.read_sound(path, rate, channels, 0, length))[None], size
+
+
+def _score_file(export: str, path: str) -> np.ndarray | None:
+    """[CODECS, bit rates, COLUMNS]"""
+    model = _model(export)
+    cfg, rate = model.cfg, model.cfg.sample_rate
+    try:
+        sound = media.read_sound(path, rate, cfg.channels, 0, MAX_SECONDS * rate)
+    except BadFile as error:
+        print(f"Skipping {error}", file=sys.stderr)
+        return None
+    wave, seconds = torch.from_numpy(sound)[None], sound.shape[1] / rate
+    codes = torch.cat(list(model.encode([wave], cfg.codebooks)), -1)
+    ours, opus = [], []
+    for kbps in cfg.bandwidths:
+        kept = codes[:, : cfg.codebooks_at(kbps)]
+        rebuilt = torch.cat(list(model.decode([kept])), -1)
+        ours.append([kept.numel() * cfg.bits / seconds / 1000, *_scores(rebuilt, wave, rate)])
+        rebuilt, size = _through_opus(wave, rate, kbps)
+        opus.append([8 * size / seconds / 1000, *_scores(rebuilt, wave, rate)])
+    return np.array([ours, opus])
+
+
+def evaluate(export: str, folder: Path, plot: Path, workers: int) -> None:
+    paths, bandwidths = find_files(folder, media.AUDIO_SUFFIXES), _model(export).cfg.bandwidths
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
+        results = pool.map(functools.partial(_score_file, export), paths)
+        files = [s for s in tqdm(results, total=len(paths), unit="file") if s is not None]
+    require(files, f"no file in {folder} could be read")
+    means = np.nanmean(files, 0)
+
+    print(
+        f"Means over {len(files)} files" + ("" if HAS_STOI else "; `pip install pystoi` adds STOI")
+    )
+    print(f"| codec | kbit/s | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 2)}|")
+    for name, rows in zip(CODECS, means, strict=True):
+        for kbps, row in zip(bandwidths, rows, strict=True):
+            print(f"| {name} | {kbps:g} | {' | '.join(f'{value:.3f}' for value in row)} |")
+    with chart(plot, 1, len(COLUMNS) - 1, (3.4, 2.8)) as axes:
+        for column, axis in enumerate(axes.flat, 1):
+            for name, rows in zip(CODECS, means, strict=True):
+                axis.plot(rows[:, 0], rows[:, column], "o-", label=name)
+            axis.set(xlabel=COLUMNS[0], ylabel=COLUMNS[column])
+            axis.legend()
+    print(f"Plot: {plot}")

@@ -1,0 +1,217 @@
+"""Train a neural audio codec (after EnCodec): sound to a few kbit/s of codes, and back.
+
+    torchrun --nproc_per_node 2 train_codec.py --config_path configs/codec/small.yaml
+    torchrun --nproc_per_node 8 train_codec.py --config_path configs/codec/causal_24khz.yaml
+
+Data: data.train_data_dir and data.val_data_dir are folders of sound files, at any rate and with
+any number of channels. Run the same command again to resume.
+See docs/codec.md.
+"""
+
+from copy import deepcopy
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lib import distributed, media
+from lib.checkpoint import Checkpoints
+from lib.config import load_config
+from lib.datasets.audio import TrainSegments, ValSounds
+from lib.datasets.base import StepBatches, loader_options, shown_items, to_device, validation_items
+from lib.distributed import count_parameters, derive_seed, place, say
+from lib.errors import run_main
+from lib.losses.adversarial import verdict_losses
+from lib.losses.audio import audio_losses, log_power, mel_power
+from lib.losses.balancer import Balancer
+from lib.metrics import MetricsLog, validation_means
+from lib.models.audio_discriminators import AudioDiscriminator
+from lib.models.codec import Codec
+from lib.models.codec_formats import export_codec, init_codec
+from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr, update_ema
+from lib.plotting import plot_spectrograms
+from lib.schemas.codec import CodecConfig
+from lib.stop import StopSignal
+from lib.weights import load_weights, read_weights
+
+
+def main() -> None:
+    cfg = load_config(CodecConfig, __doc__)
+    device = distributed.find_device(cfg.run.device)
+    dist.init_process_group(distributed.backend_for(device), **distributed.rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    dtype, exact = distributed.set_numerics(cfg.run, device)
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    accumulation = cfg.data.gradient_accumulation_steps
+    global_batch = cfg.data.batch_size * accumulation * world_size
+    folder = Path(cfg.data.train_output_dir)
+
+    # Data
+    train_set, val_set = TrainSegments(cfg, global_batch), ValSounds(cfg)
+    sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
+    batches = StepBatches(sampler, cfg.data.batch_size, accumulation)
+    loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
+    say(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
+    say(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
+
+    # Models and optimizers
+    torch.manual_seed(cfg.run.seed)
+    model = Codec(cfg.model).to(device)
+    ema = deepcopy(model).eval().requires_grad_(False)
+    ema.quantizer = model.quantizer  # the codebooks are running means already
+    d_cfg = cfg.discriminator
+    discriminator = place(AudioDiscriminator(d_cfg, cfg.model.channels), cfg.run, device)
+    balancer = Balancer(list(asdict(cfg.loss)), cfg.balancer.decay).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
+    d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
+    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    say(f"Codec: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
+
+    # Resume. Data order and randomness follow from the step, so this is the whole state.
+    state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
+    state |= {"discriminator": discriminator, "d_optimizer": d_optimizer, "balancer": balancer}
+    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    start = batches.start = checkpoints.resume()
+    if start == 0 and (source := cfg.ckpt.init_from):
+        init_codec(model, source, cfg.ckpt.init_may_differ)
+        ema.load_state_dict(model.state_dict())
+    if start < d_cfg.start_step and (source := d_cfg.init_from):
+        load_weights(discriminator, read_weights(source, "discriminator"), source)
+    ddp = DDP(model, **distributed.ddp_options(exact))
+    ddp.broadcast_buffers = False  # the codebooks stay equal by summing their statistics
+    d_ddp = DDP(discriminator, **distributed.ddp_options(exact))
+    if cfg.run.compile:
+        model.encoder.compile()
+        model.decoder.compile()
+
+    log = MetricsLog(cfg, start, global_batch, device)
+    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    stream = log.timed(loader)
+    stop = StopSignal()
+    for step in range(start + 1, cfg.run.max_train_steps + 1):
+        torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
+        lr = lr_at(step, cfg.optimizer)
+        set_lr(optimizer, lr)
+        set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
+        d_learns, ramp = d_cfg.learns_at(step), d_cfg.ramp_at(step)
+        weights = asdict(cfg.loss) | {"adv": ramp * cfg.loss.adv, "feat": ramp * cfg.loss.feat}
+        # A loss without weight is only logged, so only a log step computes it.
+        wanted = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
+        quantizing = step >= cfg.quantizer.start_step
+        if step == cfg.quantizer.start_step:
+            model.start_codebooks(train_set, cfg.segment_samples)
+
+        for micro_step in range(1, accumulation + 1):
+            batch = to_device(next(stream), device)
+            ddp.require_backward_grad_sync = micro_step == accumulation
+            d_ddp.require_backward_grad_sync = micro_step == accumulation
+            wave = batch["wave"]  # [B, channels, samples]
+            with autocast:
+                rebuilt, commitment = ddp(wave, batch["codebooks"] if quantizing else None)
+            copy = rebuilt.detach().requires_grad_()  # losses stop here; the balancer goes on
+            losses = audio_losses(copy, wave, cfg.model.sample_rate, wanted)
+            if d_learns or ramp:
+                with autocast:
+                    verdicts = (d_ddp if d_learns else discriminator)(wave, copy)
+                d_loss, adversarial = verdict_losses(*verdicts)
+                losses |= adversarial
+            balanced, shares = balancer(losses, weights, copy, rebuilt, scaler)
+            scaler.scale(
+                (balanced + cfg.balancer.commitment * commitment) / accumulation
+            ).backward()
+            if d_learns:
+                scaler.scale(d_loss / accumulation).backward()
+                log.add(d_loss=d_loss)
+            loss = torch.stack([weights[name] * value for name, value in losses.items()]).sum()
+            log.add(loss=loss, commitment=commitment, **shares)
+            log.add(**{f"loss_{name}": value for name, value in losses.items()})
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.optimizer.max_grad_norm)
+        d_norm = torch.zeros_like(grad_norm)
+        if d_learns:
+            scaler.unscale_(d_optimizer)
+            limit = d_cfg.optimizer.max_grad_norm
+            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+            log.add(d_grad_norm=d_norm)
+        finite = guard.screen(grad_norm + d_norm, optimizer, d_optimizer)
+        scaler.step(optimizer)
+        if d_learns:
+            scaler.step(d_optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        d_optimizer.zero_grad()
+        balancer.update(finite)
+        if quantizing:
+            seed = derive_seed(cfg.run.seed, step)
+            log.add(revived_codes=model.quantizer.update(cfg.quantizer, seed, finite))
+        update_ema(ema, model, step, cfg.ema_decay)
+        log.add(grad_norm=grad_norm)
+
+        last = step == cfg.run.max_train_steps
+        validating = step % cfg.run.validation_steps == 0 or last
+        row: dict[str, float] = {}
+        if step % cfg.run.log_steps == 0 or validating:
+            row |= log.window(step) | guard.report() | {"train/lr": lr}
+        if validating:
+            ema.start_codebooks(train_set, cfg.segment_samples)  # if training has yet to
+            row |= validate(ema, val_set, cfg, device, step)
+            checkpoints.note_error(step, row[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
+            if rank == 0:
+                export_codec(folder / "export", cfg, ema)
+        log.write(step, row)
+        stopping = stop.agreed()
+        if (
+            step % cfg.ckpt.save_ckpt_steps == 0
+            or step == checkpoints.best_step
+            or last
+            or stopping
+        ):
+            checkpoints.save(step)
+        if stopping:
+            break
+
+    log.close()
+    dist.destroy_process_group()
+
+
+@torch.no_grad()
+def validate(
+    model: Codec, val_set: ValSounds, cfg: CodecConfig, device: torch.device, step: int
+) -> dict[str, float]:
+    """Codes each file at every bit rate, in fp32 as the export's users will."""
+    rate, samples = (
+        cfg.model.sample_rate,
+        Path(cfg.data.train_output_dir, "samples", f"step-{step}"),
+    )
+    used = torch.zeros_like(model.quantizer.usage)  # [codebooks, size]
+    scores: dict[int, dict[str, float]] = {}
+    for number, item in validation_items(val_set, cfg.data, device):
+        wave = item["wave"][None]
+        codes = model.quantizer.encode(model.encoder(wave))
+        used.scatter_(1, codes[0], 1)
+        scores[number], sounds = {}, {"original": wave}
+        for kbps in cfg.model.bandwidths:
+            latent = model.quantizer.decode(codes[:, : cfg.model.codebooks_at(kbps)])
+            rebuilt = sounds[f"{kbps:g}kbps"] = model.decoder(latent)[..., : wave.shape[-1]]
+            losses = audio_losses(rebuilt, wave, rate, ("si_snr", "mel"))
+            scores[number][f"si_snr_{kbps:g}kbps"] = -losses["si_snr"].item()
+            scores[number][f"mel_{kbps:g}kbps"] = losses["mel"].item()
+
+        if number in shown_items(val_set, cfg.data):
+            pictures = {}
+            for name, sound in sounds.items():
+                path = samples / f"{number}-{name}.wav"
+                media.write_sound(path, [sound[0].cpu().numpy()], rate, cfg.model.channels)
+                pictures[name] = log_power(mel_power(sound, rate))[0, 0].cpu().numpy()
+            plot_spectrograms(pictures, samples / f"{number}.png")
+    dist.all_reduce(used, dist.ReduceOp.MAX)
+    return validation_means(scores) | {"val/codebook_usage": used.mean().item()}
+
+
+if __name__ == "__main__":
+    run_main(main)
