@@ -17,6 +17,7 @@ from lib.distributed import gather, say
 from lib.errors import BadFile, UserError
 from lib.files import atomic_file
 from lib.schemas.common import Config
+from lib.sharding import is_sharded, shard_like, whole
 from lib.weights import load_weights, read_file
 
 FORMAT_VERSION = 1
@@ -45,9 +46,21 @@ def _experiment(cfg: Config, global_batch: int, train_files: int) -> dict[str, A
 
 
 def _check_replicas(name: str, module: nn.Module) -> None:
-    sums = [parameter.detach().double().sum() for parameter in module.parameters()]
+    sums = [p.detach().double().sum() for p in module.parameters() if not is_sharded(p)]
     if sums and len({repr(part) for part in gather(torch.stack(sums).tolist())}) > 1:
         raise RuntimeError(f"the ranks hold different parameters in {name!r}; nothing was saved")
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], path: Path) -> None:
+    """The moments are the checkpoint's; betas and decay stay the config's."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if len(parameters) != sum(len(group["params"]) for group in saved["param_groups"]):
+        raise BadFile(path, "trained other parameters; for its weights alone use ckpt.init_from")
+    moments = {
+        index: {name: shard_like(tensor, parameters[index]) for name, tensor in state.items()}
+        for index, state in saved["state"].items()
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
 
 class Checkpoints:
@@ -133,9 +146,7 @@ class Checkpoints:
             elif isinstance(part, nn.Module):
                 load_weights(part, saved[name], str(path))
             elif isinstance(part, torch.optim.Optimizer):
-                # The moments are the checkpoint's; betas and decay stay the config's.
-                groups = part.state_dict()["param_groups"]
-                part.load_state_dict(saved[name] | {"param_groups": groups})
+                _load_optimizer(part, saved[name], path)
             elif saved[name]:  # a disabled GradScaler saves nothing
                 part.load_state_dict(saved[name])
         step, last = int(saved["global_step"]), self.cfg.run.max_train_steps
@@ -156,7 +167,8 @@ class Checkpoints:
         ckpt, steps = self.cfg.ckpt, {*self.written, step}
         keep = steps_to_keep(steps, ckpt.keep_last, ckpt.keep_tier_base, ckpt.save_ckpt_steps)
         self.written = sorted(keep | (steps & {self.best_step}))
-        content = {name: part.state_dict() for name, part in self.state.items()} | {
+        parts = {name: part.state_dict() for name, part in self.state.items()}
+        content = whole(parts, keep=dist.get_rank() == 0) | {
             "format_version": FORMAT_VERSION,
             "global_step": step,
             "experiment": self.experiment,

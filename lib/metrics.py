@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tqdm import tqdm
 
 from lib.config import require
 from lib.distributed import gather, gather_by_index
+from lib.errors import UserError
 from lib.files import atomic_file
 from lib.plotting import plot_metrics
 from lib.schemas.common import Config
@@ -42,6 +44,22 @@ def _peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
+def _start_wandb(cfg: Config) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("run.wandb_project needs `pip install wandb`") from None
+    folder = Path(cfg.data.train_output_dir)
+    marker = folder / "wandb_id"  # so that a resumed run goes on in the same place
+    known = marker.read_text() if marker.exists() else None
+    run = wandb.init(
+        project=cfg.run.wandb_project, id=known, resume="allow", dir=folder, config=asdict(cfg)
+    )
+    marker.write_text(run.id)
+    run.define_metric("*", step_metric="step")  # its own counter cannot go back after a kill
+    return run
+
+
 class MetricsLog:
     """Values stay on the device until a log step, so no other step waits for it."""
 
@@ -58,6 +76,7 @@ class MetricsLog:
             with atomic_file(self.path) as temporary:
                 temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
             self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=start + 1)
+        self.wandb = _start_wandb(cfg) if self.writes and cfg.run.wandb_project else None
         last = cfg.run.max_train_steps
         self.bar = tqdm(initial=start, total=last, disable=not self.writes, mininterval=1)
         self.profiler = self._start_profiler(cfg.run.profile_steps) if self.writes else None
@@ -122,6 +141,8 @@ class MetricsLog:
                 file.write(json.dumps({"step": step} | strict) + "\n")
             for name, value in row.items():
                 self.board.add_scalar(name, value, step)
+            if self.wandb:
+                self.wandb.log({"step": step} | row)
             self.bar.set_postfix(loss=f"{row['train/loss']:.4f}", refresh=False)
             if shown := [f"{name} {value:.4g}" for name, value in row.items() if "val/" in name]:
                 self.bar.write(f"step {step}: {', '.join(shown)}")
@@ -132,6 +153,8 @@ class MetricsLog:
         self.bar.close()
         if self.profiler:
             self.profiler.stop()
+        if self.wandb:
+            self.wandb.finish()
         if self.writes:
             self.board.close()
             folder = self.folder

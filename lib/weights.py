@@ -16,6 +16,7 @@ from lib.config import read_config, require, to_yaml
 from lib.distributed import say
 from lib.errors import BadFile, UserError
 from lib.files import atomic_files
+from lib.sharding import shard_like
 
 Schema = TypeVar("Schema")
 
@@ -51,7 +52,8 @@ def load_weights(
     model: nn.Module, weights: Mapping[str, Tensor], source: str, may_differ: Sequence[str] = ()
 ) -> None:
     """Strict, but for names that match a pattern in `may_differ`: those that do not fit stay."""
-    ours = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    state = model.state_dict()
+    ours = {name: tuple(tensor.shape) for name, tensor in state.items()}
     theirs = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in weights.items()}
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     faults = [
@@ -64,7 +66,8 @@ def load_weights(
         f"{source} does not fit this model in {len(faults)} tensors:{''.join(faults[:6])}\n"
         "Match the model's config to it, or list what may differ in ckpt.init_may_differ.",
     )
-    model.load_state_dict({name: weights[name] for name in ours.keys() - differing}, strict=False)
+    fitting = {n: shard_like(weights[n], own) for n, own in state.items() if n not in differing}
+    model.load_state_dict(fitting, strict=False)
     if differing:
         say(f"Not taken from {source}: {', '.join(differing)}")
 

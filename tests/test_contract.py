@@ -18,6 +18,8 @@ FALLS = {
     "syncnet": ("train/loss", 0.9),
     "codec": ("train/loss_msspec", 0.9),
     "autoencoder": ("train/l1", 0.7),
+    "dit": ("train/mse", 0.8),
+    "avatar": ("train/pixel", 0.6),
 }
 
 

@@ -10,6 +10,9 @@ from lib.config import read_config
 from lib.losses.adversarial import verdict_losses
 from lib.losses.audio import audio_losses
 from lib.losses.balancer import Balancer
+from lib.losses.diffusion import IDDPM
+from lib.models.stdit import Sizes, STDiT, init_stdit
+from lib.schemas.dit import DiTConfig, STDiTConfig
 from lib.losses.syncnet import cosine_bce
 from lib.mel import sync_mel
 from lib.models.audio_discriminators import AudioDiscriminator
@@ -115,3 +118,30 @@ def test_autoencoder_full_size_names_and_shapes(shared):
         theirs = from_amphion({name: torch.empty(shape) for name, shape in shapes.items()})
         MelAutoencoder(cfg).vae.load_state_dict(theirs)
     assert len(theirs) == len(shapes)
+
+
+def test_dit_output_and_losses(shared):
+    folder = shared / "reference" / "dit"
+    expected = load_file(folder / "expected.safetensors")
+    sizes = json.loads((folder / "config.json").read_text())
+    names = "hidden_size", "depth", "num_heads", "patch_size", "space_scale", "time_scale"
+    latent = sizes["in_channels"], *sizes["input_size"]
+    text = sizes["model_max_length"], sizes["caption_channels"]
+    model = STDiT(STDiTConfig(*(sizes[name] for name in names)), Sizes(latent, text))
+    init_stdit(model, str(folder / "model.pth"), [])  # keeps our own position tables
+
+    objective = IDDPM(torch.device("cpu"))
+    drawn = latents, _, timesteps = expected["latents"], expected["noise"], expected["timesteps"]
+    noisy, dropped = objective.add_noise(*drawn), torch.zeros(len(latents), dtype=torch.bool)
+    assert_matches(noisy, expected["noisy_latents"])
+    output = model(noisy, timesteps, expected["text"], expected["text_mask"].bool(), dropped)
+    assert_matches(output, expected["output"])
+    for name, values in objective.losses(output, *drawn).items():
+        assert_matches(values, expected[name])
+
+
+def test_dit_full_size_names_and_shapes(shared):
+    cfg = read_config(DiTConfig, ROOT / "configs/dit/16x256x256.yaml")
+    with torch.device("meta"):
+        model = STDiT(cfg.model, Sizes((4, 16, 32, 32), (120, 4096)))
+    assert_full_size(model.state_dict(), shared / "reference" / "dit")

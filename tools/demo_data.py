@@ -9,9 +9,14 @@ import numpy as np
 
 from lib.cli import make_parser, positive_int
 from lib.errors import run_main
-from tools.demo import faces, sounds
+from tools.demo import faces, shapes, sounds
 
-WRITERS = {"syncnet": faces.write, "codec": sounds.write, "autoencoder": sounds.write}
+WRITERS = {
+    "syncnet": faces.write,
+    "codec": sounds.write,
+    "autoencoder": sounds.write,
+    "dit": shapes.write,
+}
 
 
 def write_demo_data(model: str, folder: Path, count: int) -> None:

@@ -1,0 +1,33 @@
+# STDiT-XL/2 on long, large clips: sharded weights, and two ranks to a clip.
+model:
+  width: 1152
+  depth: 28
+  heads: 16
+  space_scale: 1.0
+  time_scale: 0.6667
+  gradient_checkpointing: true
+encoders:
+  vae: stabilityai/sd-vae-ft-ema
+  text: DeepFloyd/t5-v1_1-xxl
+  max_tokens: 120
+parallel:
+  fsdp: true
+  sequence: 2
+data:
+  train_fileslist: data/captioned/train.csv
+  val_fileslist: data/captioned/val.csv
+  train_output_dir: runs/dit-64x512x512
+  num_frames: 64
+  frame_interval: 2
+  height: 512
+  width: 512
+  batch_size: 1
+  num_val_samples: 16
+optimizer:
+  lr: 2.0e-5
+run:
+  max_train_steps: 100000
+  validation_steps: 2000
+  compile: true
+ckpt:
+  save_ckpt_steps: 1000
