@@ -15,3 +15,9 @@ def positive_int(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def clip_size(text: str) -> int:
+    if int(text) % 2 or not 16 <= int(text) <= 4096:
+        raise argparse.ArgumentTypeError("must be an even number from 16 to 4096")
+    return int(text)

@@ -4,7 +4,9 @@ Each finished video leaves a record, DST/.prepared/<its path>.json, of what was 
 A rerun redoes only the videos whose file or settings differ from their record.
 """
 
+import argparse
 import json
+import math
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -13,13 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
+from lib.cli import clip_size, make_parser, positive_int
 from lib.errors import BadFile, UserError
 from lib.files import atomic_file, check_apart, find_files
 from lib.media import VIDEO_SUFFIXES
 
 RECORD_VERSION = 1
+FPS = 25
+MAX_FRAMES = 250  # training draws clips evenly, so a long take should be many clips
 
 
 @dataclass
@@ -28,6 +34,21 @@ class Job:
     stem: Path  # each output is this plus ".<number>.<kind>"
     record: Path
     settings: dict[str, Any]  # all that the outputs depend on, besides the video
+
+
+def preparation_parser(docstring: str | None, size: int) -> argparse.ArgumentParser:
+    parser = make_parser(docstring)
+    parser.add_argument("src", type=Path, help="a video, or a folder searched recursively")
+    parser.add_argument("dst", type=Path, help="where the clips go, in the same subfolders")
+    parser.add_argument("--models", type=Path, help="a folder with MediaPipe's model files")
+    parser.add_argument("--size", type=clip_size, default=size, help="of a clip, in pixels")
+    parser.add_argument("--workers", type=positive_int, default=min(os.cpu_count() or 1, 32))
+    return parser
+
+
+def clip_pieces(frames: int) -> list[np.ndarray]:
+    """A track's frame numbers, as clips of nearly equal length."""
+    return np.array_split(np.arange(frames), math.ceil(frames / MAX_FRAMES))
 
 
 def list_jobs(source: Path, target: Path, settings: Callable[[Path], dict[str, Any]]) -> list[Job]:
@@ -85,7 +106,7 @@ def run_jobs(jobs: list[Job], prepare: Callable[[Job], list[Path]], workers: int
     pool.shutdown()
 
     skipped = [(job, r["skipped"]) for job, r in zip(jobs, records, strict=True) if r["skipped"]]
-    clips = sum(len(record["outputs"]) for record in records)
+    clips = sum(name.endswith(".mp4") for record in records for name in record["outputs"])
     print(f"{clips} clips from {len(jobs) - len(skipped)} videos; {len(skipped)} videos skipped")
     for job, reason in skipped:
         print(f"  {job.video}: {reason}")

@@ -31,7 +31,8 @@ TINY = {
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
     "dit": "data.batch_size=2 model.width=32 sample.steps=2 diffusion.kind=iddpm",
     "avatar": """data.batch_size=1 data.views=2 data.val_views=2 data.resolution=32 rig.points=300
-        optimizer.lr=1e-2 discriminator.enabled=true discriminator.filters=2 discriminator.norm=group
+        optimizer.lr=1e-2
+        discriminator.enabled=true discriminator.filters=2 discriminator.norm=group
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
 }
 

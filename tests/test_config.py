@@ -5,13 +5,19 @@ import pytest
 from lib.config import read_config, to_yaml, walk
 from lib.errors import UserError
 from lib.schemas.autoencoder import AutoencoderConfig
-from lib.schemas.codec import CodecConfig
 from lib.schemas.avatar import AvatarConfig
+from lib.schemas.codec import CodecConfig
 from lib.schemas.dit import DiTConfig
 from lib.schemas.syncnet import SyncNetConfig
 from tests.jobs import ROOT
 
-SCHEMAS = {"syncnet": SyncNetConfig, "codec": CodecConfig, "autoencoder": AutoencoderConfig, "dit": DiTConfig, "avatar": AvatarConfig}
+SCHEMAS = {
+    "syncnet": SyncNetConfig,
+    "codec": CodecConfig,
+    "autoencoder": AutoencoderConfig,
+    "dit": DiTConfig,
+    "avatar": AvatarConfig,
+}
 DEMO = ROOT / "configs/syncnet/demo.yaml"
 
 

@@ -11,16 +11,16 @@ from lib.losses.adversarial import verdict_losses
 from lib.losses.audio import audio_losses
 from lib.losses.balancer import Balancer
 from lib.losses.diffusion import IDDPM
-from lib.models.stdit import Sizes, STDiT, init_stdit
-from lib.schemas.dit import DiTConfig, STDiTConfig
 from lib.losses.syncnet import cosine_bce
 from lib.mel import sync_mel
 from lib.models.audio_discriminators import AudioDiscriminator
 from lib.models.autoencoder import MelAutoencoder, from_amphion, init_autoencoder, kl_divergence
 from lib.models.codec_formats import load_codec
+from lib.models.stdit import Sizes, STDiT, init_stdit
 from lib.models.syncnet import SyncNet, build_syncnet
 from lib.schemas.autoencoder import AutoencoderConfig
 from lib.schemas.codec import CodecDiscriminatorConfig
+from lib.schemas.dit import DiTConfig, STDiTConfig
 from lib.schemas.syncnet import SyncNetConfig
 from lib.weights import load_weights, read_weights
 from tests.jobs import ROOT

@@ -9,13 +9,14 @@ import numpy as np
 
 from lib.cli import make_parser, positive_int
 from lib.errors import run_main
-from tools.demo import faces, shapes, sounds
+from tools.demo import faces, heads, shapes, sounds
 
 WRITERS = {
     "syncnet": faces.write,
     "codec": sounds.write,
     "autoencoder": sounds.write,
     "dit": shapes.write,
+    "avatar": heads.write,
 }
 
 

@@ -9,7 +9,6 @@ Stop it and run it again at will: finished videos are not redone. SRC is never a
 import argparse
 import itertools
 import json
-import math
 import os
 from functools import partial
 from pathlib import Path
@@ -18,35 +17,26 @@ from typing import Any
 import numpy as np
 
 from lib import media
-from lib.cli import make_parser, positive_int
 from lib.errors import BadFile, UserError, run_main
 from lib.faces.alignment import CROP_SIZE, aligned_frames
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import find_tracks
+from lib.faces.tracking import long_tracks
 from lib.files import read_text
-from lib.preparation import Job, list_jobs, run_jobs
+from lib.preparation import FPS, Job, clip_pieces, list_jobs, preparation_parser, run_jobs
 
-FPS = 25
 SAMPLE_RATE = 16000
 SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 MIN_FRAMES = 32  # room for eight 16-frame windows, two frames apart
-MAX_FRAMES = 250  # training draws clips evenly, so a long take should be many clips
 
 
 def prepare(job: Job, model: Path) -> list[Path]:
     if job.settings["dropped"]:
         raise BadFile(job.video, job.settings["dropped"])
     media.read_soundtrack(job.video, SAMPLE_RATE, 0, 1)  # fails before the slow part if mute
-    tracks = find_tracks(media.read_frames(job.video, FPS), FPS, model)
-    if not tracks:
-        raise BadFile(job.video, "no face found")
-    if max(map(len, tracks)) < MIN_FRAMES:
-        raise BadFile(job.video, f"no face stays in view for {MIN_FRAMES} frames")
-
     clips: list[Path] = []
-    for track in (track for track in tracks if len(track) >= MIN_FRAMES):
+    for track in long_tracks(job.video, FPS, model, MIN_FRAMES):
         crops = aligned_frames(job.video, FPS, track, job.settings["size"])
-        for piece in np.array_split(np.arange(len(track)), math.ceil(len(track) / MAX_FRAMES)):
+        for piece in clip_pieces(len(track)):
             frames = list(itertools.islice(crops, len(piece)))
             first = track.start + int(piece[0]) + job.settings["offset_frames"]
             sound = media.read_soundtrack(
@@ -89,12 +79,7 @@ def settings_for(
 
 
 def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("src", type=Path, help="a video, or a folder searched recursively")
-    parser.add_argument("dst", type=Path, help="where the clips go, in the same subfolders")
-    parser.add_argument("--models", type=Path, help="a folder with face_landmarker.task")
-    parser.add_argument("--size", type=positive_int, default=CROP_SIZE, help="of a clip, in pixels")
-    parser.add_argument("--workers", type=positive_int, default=min(os.cpu_count() or 1, 32))
+    parser = preparation_parser(__doc__, CROP_SIZE)
     parser.add_argument("--scores", type=Path, help="score_sync's output: corrects each offset")
     parser.add_argument(
         "--min-confidence", type=float, default=0.2, help="with --scores, drop videos below this"

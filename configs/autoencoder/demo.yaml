@@ -3,9 +3,9 @@ mel:
   bands: 40
   high: 4000
 model:
-  widths: [8, 16, 32]
+  widths: [16, 16]
   blocks: 1
-  latent_channels: 2
+  latent_channels: 1
   norm_groups: 2
 discriminator:
   start_step: 1000

@@ -1,13 +1,13 @@
-# Some minutes of real sound on two CPU ranks. The latent, 4 x 20 x T/4, is a quarter of the mel.
+# Some minutes of real sound on two CPU ranks. The latent, 1 x 40 x T/2, is a quarter of the mel.
 model:
-  widths: [16, 32, 32]
+  widths: [16, 32]
   blocks: 1
-  latent_channels: 4
+  latent_channels: 1
   norm_groups: 4
 discriminator:
-  start_step: 4301
+  start_step: 4701
   warmup_steps: 100
-  ramp_steps: 50
+  ramp_steps: 100
   weight: 0.05
   filters: 8
   optimizer:
@@ -16,17 +16,17 @@ data:
   train_data_dir: data/audio/train
   val_data_dir: data/audio/val
   train_output_dir: runs/autoencoder-small
-  crop_frames: 64
+  crop_frames: 48
   batch_size: 2
   num_workers: 0
 optimizer:
   lr: 3.0e-3
   beta2: 0.99
   warmup_steps: 50
-  decay_steps: 4500
+  decay_steps: 5000
 run:
-  max_train_steps: 4500
-  validation_steps: 1500
+  max_train_steps: 5000
+  validation_steps: 1000
   log_steps: 50
 ckpt:
   save_ckpt_steps: 500

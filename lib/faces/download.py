@@ -22,6 +22,11 @@ LANDMARKER = ModelFile(
     "face_landmarker/face_landmarker/float16/1/face_landmarker.task",
     "64184e229b263107bc2b804c6625db1341ff2bb731874b0bcc2fe6544e0bc9ff",
 )
+SEGMENTER = ModelFile(
+    "https://storage.googleapis.com/mediapipe-models/"
+    "image_segmenter/selfie_segmenter/float16/1/selfie_segmenter.tflite",
+    "191ac9529ae506ee0beefa6b2c945a172dab9d07d1e802a290a4e4038226658b",
+)
 
 
 def model_path(model: ModelFile, folder: Path | None) -> Path:

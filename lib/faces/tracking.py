@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from lib.errors import UserError
+from lib import media
+from lib.errors import BadFile, UserError
 
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
 # A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
@@ -30,31 +32,40 @@ class Track:
 
 
 @contextmanager
-def _native_log_muted() -> Iterator[None]:
-    """MediaPipe's C++ writes several lines to stderr per video, and has no switch for it."""
+def quiet_mediapipe() -> Iterator[Any]:
+    """The module. Its C++ writes several lines to stderr per video, and has no switch for it."""
+    try:
+        import mediapipe
+    except ImportError:
+        raise UserError("face tracking needs mediapipe, which is not installed here") from None
     sys.stderr.flush()
     stderr = os.dup(2)
     with open(os.devnull, "w") as null:
         os.dup2(null.fileno(), 2)
     try:
-        yield
+        yield mediapipe
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
 
 
+def _landmarker(tasks: Any, model: Path) -> Any:
+    weights = tasks.BaseOptions(model_asset_buffer=model.read_bytes())
+    options = tasks.vision.FaceLandmarkerOptions(weights, tasks.vision.RunningMode.VIDEO)
+    return tasks.vision.FaceLandmarker.create_from_options(options)
+
+
+def mesh_triangles() -> np.ndarray:
+    """[triangles, 3], open at the eyes and mouth."""
+    with quiet_mediapipe() as mp:
+        edges = mp.tasks.vision.FaceLandmarksConnections.FACE_LANDMARKS_TESSELATION
+    return np.array([edge.start for edge in edges]).reshape(-1, 3)
+
+
 def _detect(
     frames: Iterable[np.ndarray], fps: float, model: Path
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    try:
-        import mediapipe as mp
-    except ImportError:
-        raise UserError("face tracking needs mediapipe, which is not installed here") from None
-    vision = mp.tasks.vision
-    options = vision.FaceLandmarkerOptions(
-        mp.tasks.BaseOptions(model_asset_buffer=model.read_bytes()), vision.RunningMode.VIDEO
-    )
-    with _native_log_muted(), vision.FaceLandmarker.create_from_options(options) as landmarker:
+    with quiet_mediapipe() as mp, _landmarker(mp.tasks, model) as landmarker:
         for number, frame in enumerate(frames):
             image = mp.Image(mp.ImageFormat.SRGB, np.ascontiguousarray(frame))
             faces = landmarker.detect_for_video(image, round(1000 * number / fps)).face_landmarks
@@ -109,3 +120,12 @@ def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[T
             runs.append((number, []))
         runs[-1][1].append(face)
     return [Track(start, np.stack(run)) for start, run in runs]
+
+
+def long_tracks(video: Path, fps: float, model: Path, min_frames: int) -> list[Track]:
+    tracks = find_tracks(media.read_frames(video, fps), fps, model)
+    if not tracks:
+        raise BadFile(video, "no face found")
+    if max(map(len, tracks)) < min_frames:
+        raise BadFile(video, f"no face stays in view for {min_frames} frames")
+    return [track for track in tracks if len(track) >= min_frames]

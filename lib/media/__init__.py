@@ -6,6 +6,7 @@ Anything wrong with a file raises BadFile.
 """
 
 from lib.media.sound import (
+    has_sound,
     read_sound,
     read_soundtrack,
     resample,
@@ -26,6 +27,7 @@ from lib.media.video import (
 __all__ = [
     "count_frames",
     "frame_rate",
+    "has_sound",
     "read_frames",
     "read_picture",
     "read_sound",

@@ -69,6 +69,11 @@ class SoundInfo(NamedTuple):
     channels: int
 
 
+def has_sound(path: Path | str) -> bool:
+    with open_input(path) as container:
+        return bool(container.streams.audio)
+
+
 def sound_info(path: Path | str) -> SoundInfo:
     with open_input(path) as container:
         stream = audio_stream(container)

@@ -23,8 +23,6 @@ from lib.media.container import (
 )
 from lib.media.sound import encode_sound
 
-KEYFRAME_INTERVAL = 16  # bounds what a seek decodes and throws away
-
 
 def frame_rate(path: Path | str) -> float:
     with open_input(path) as container:
@@ -118,6 +116,7 @@ def write_video(
     fps: float,
     sound: np.ndarray | None = None,
     rate: int = 16000,
+    keyframe_interval: int = 16,  # bounds what a seek decodes and throws away
 ) -> None:
     """H.264 that seeks cheaply (frequent keyframes, no B-frames), with mono `sound` as AAC."""
     frames = iter(frames)
@@ -127,7 +126,7 @@ def write_video(
         video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         assert isinstance(video, av.VideoStream)
         video.height, video.width = (2 * math.ceil(side / 2) for side in first.shape[:2])
-        video.pix_fmt, video.gop_size = "yuv420p", KEYFRAME_INTERVAL
+        video.pix_fmt, video.gop_size = "yuv420p", keyframe_interval
         if sound is not None:
             audio = container.add_stream("aac", rate, layout="mono", bit_rate=64000)
             container.mux(list(encode_sound(audio, [sound[None]], rate)))

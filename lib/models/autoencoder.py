@@ -49,6 +49,22 @@ class MelAutoencoder(nn.Module):
         )
         self.vae.encoder.conv_in.padding = (0, 0)  # `encode` pads, before it scales
         self.logvar = nn.Parameter(torch.zeros(()), cfg.loss.learn_logvar)
+        self._start_near_linear()
+
+    @torch.no_grad()
+    def _start_near_linear(self) -> None:
+        """Residual branches start off, resampling starts as a copy, and the posterior is narrow.
+
+        From diffusers' own start, thousands of steps go into learning to pass the picture on.
+        """
+        for name, conv in self.vae.named_modules():
+            if name.endswith("conv2"):
+                conv.weight.zero_()
+                conv.bias.zero_()
+            elif name.endswith(("samplers.0.conv", "quant_conv")):
+                conv.weight.mul_(0.3).add_(nn.init.dirac_(torch.empty_like(conv.weight)))
+                conv.bias.zero_()
+        self.vae.quant_conv.bias[self.cfg.model.latent_channels :] = -10  # the log-variance
 
     def blocks(self) -> list[nn.Module]:
         encoder, decoder = self.vae.encoder, self.vae.decoder

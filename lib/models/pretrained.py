@@ -1,5 +1,6 @@
 """Frozen models from the Hugging Face hub or a folder."""
 
+from pathlib import Path
 from typing import Any
 
 from lib.errors import UserError
@@ -12,6 +13,21 @@ def load_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{key}: cannot load {name} as {kind.__name__} ({reason})") from None
+
+
+def pretrained_file(name: str, file: str, key: str) -> Path:
+    """One file of a model, where config key `key` gave the name."""
+    if Path(name).is_dir():
+        return Path(name, file)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"{key}: {name} is not a folder, nor a model on the hub ({reason})"
+        ) from None
 
 
 def load_vae(name: str, key: str) -> Any:

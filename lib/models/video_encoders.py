@@ -13,27 +13,12 @@ from einops import rearrange
 from torch import Tensor
 
 from lib.config import require
-from lib.errors import UserError
 from lib.files import read_json
-from lib.models.pretrained import load_pretrained, load_vae
+from lib.models.pretrained import load_pretrained, load_vae, pretrained_file
 from lib.models.stdit import Sizes
 from lib.schemas.dit import DiTConfig
 
 PIXELS_AT_ONCE = 64 * 256 * 256  # through the VAE
-
-
-def _config_file(name: str, key: str) -> Path:
-    if os.path.isdir(name):
-        return Path(name, "config.json")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{key}: {name} is not a folder, nor a model on the hub ({reason})"
-        ) from None
 
 
 def _identity(name: str, config_file: Path) -> Any:
@@ -59,8 +44,8 @@ class Encoders:
 
         self.cfg, self.device, data = cfg.encoders, device, cfg.data
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32  # T5 overflows in fp16
-        vae_file = _config_file(self.cfg.vae, "encoders.vae")
-        text_file = _config_file(self.cfg.text, "encoders.text")
+        vae_file = pretrained_file(self.cfg.vae, "config.json", "encoders.vae")
+        text_file = pretrained_file(self.cfg.text, "config.json", "encoders.text")
         vae, text = read_json(vae_file), read_json(text_file)
         require("latent_channels" in vae, f"encoders.vae: {self.cfg.vae} is not an AutoencoderKL")
         require("d_model" in text, f"encoders.text: {self.cfg.text} is not a T5")
