@@ -74,7 +74,7 @@ def main() -> None:
         ddp.compile()
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, model.buffers())
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):

@@ -95,6 +95,7 @@ def gather(value: T) -> list[T]:
 def gather_by_index(results: dict[int, T]) -> list[T]:
     """All ranks' results in the order of their items, so sums match at any world size."""
     merged = {index: result for part in gather(results) for index, result in part.items()}
+    require(merged, "no validation file could be read")
     return [merged[index] for index in sorted(merged)]
 
 

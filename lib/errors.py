@@ -32,7 +32,8 @@ def run_main(main: Callable[[], None]) -> None:
             # Rank 0 has usually met the same error; torchrun then ends this rank unheard.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(5)
-        sys.exit(f"error: {error}")
+        # From a loader worker, the message comes at the end of that worker's traceback.
+        sys.exit(f"error: {str(error).rpartition('lib.errors.UserError: ')[2].strip()}")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -1,5 +1,6 @@
 """Finding input files, and writing output files whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -80,6 +81,10 @@ def atomic_file(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         _publish(temporary, path)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise OSError(error.errno, error.strerror, str(path)) from None  # it names no file
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

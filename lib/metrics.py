@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from lib.config import require
 from lib.distributed import gather, gather_by_index
 from lib.errors import UserError
 from lib.files import atomic_file
@@ -32,7 +31,6 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 def validation_means(scores: dict[int, dict[str, float]]) -> dict[str, float]:
     """Means over all ranks' validation items, each given by its number. A collective."""
     items = gather_by_index(scores)
-    require(items, "no validation file could be read")
     means = {f"val/{name}": sum(item[name] for item in items) / len(items) for name in items[0]}
     return means | {"val/files": len(items)}
 

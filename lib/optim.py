@@ -1,6 +1,7 @@
 """The optimizer's settings, its rate at a step, weight averaging, and non-finite steps."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,8 +46,10 @@ class FiniteGuard:
     Gradients are already averaged, so all ranks skip together.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, buffers: Iterable[Tensor] = ()) -> None:
+        """`buffers` are what a forward pass changes, such as BatchNorm's; a skip puts them back."""
         self.limit = limit
+        self.buffers = [(buffer, buffer.clone()) for buffer in buffers]
         self.skips: list[Tensor] = []
         self.in_a_row = 0
 
@@ -56,7 +59,10 @@ class FiniteGuard:
         for optimizer in optimizers:
             # The flag by which an enabled GradScaler does the same, and which it overrides.
             optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
-        return self.skips[-1] == 0
+        finite = self.skips[-1] == 0
+        for buffer, clean in self.buffers:
+            buffer.copy_(clean.copy_(buffer.where(finite, clean)))
+        return finite
 
     def report(self) -> dict[str, float]:
         """For a log step. Ends the run after too many skips in a row."""

@@ -1,7 +1,9 @@
 """Running the real scripts and tools at a tiny size."""
 
+import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +17,7 @@ from tools.demo_data import write_demo_data
 
 ROOT = Path(__file__).parent.parent
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TIMEOUT = 300
 STEPS = 40
 SAVE_STEPS = 4
@@ -55,11 +58,28 @@ def assert_refused(done, *words):
     assert all(str(word) in done.stderr for word in words), done.stderr
 
 
-def wait_for(condition, process):
+def wait_for(condition, process, pause=0.01):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(pause)
+
+
+def family(pid):
+    """A process and all below it. torchrun gives each rank a process group of its own."""
+    pairs = [
+        line.split() for line in run(["ps", "-A", "-o", "pid=", "-o", "ppid="]).stdout.splitlines()
+    ]
+    found = [pid]
+    for parent in found:
+        found += [int(child) for child, above in pairs if int(above) == parent]
+    return found
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def metrics(folder, key=None):
@@ -106,15 +126,20 @@ class Trainer:
             *overrides,
         ]
 
-    def command(self, folder, *overrides, ranks=1):
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-        return [sys.executable, *launcher * (ranks > 1), *self.arguments(folder, *overrides)]
+    def command(self, folder, *overrides, ranks=1, fault=()):
+        launcher = [*TORCHRUN, "--standalone", f"--nproc_per_node={ranks}"]
+        planted = [ROOT / "tests/plant_fault.py", *fault] if fault else []
+        arguments = self.arguments(folder, *overrides)
+        return [*(launcher if ranks > 1 else [sys.executable]), *planted, *arguments]
 
-    def train(self, folder, *overrides, ranks=1, **options):
-        return run(self.command(folder, *overrides, ranks=ranks), cwd=self.root, **options)
+    def train(self, folder, *overrides, ranks=1, fault=(), **options):
+        command = self.command(folder, *overrides, ranks=ranks, fault=fault)
+        return run(command, cwd=self.root, **options)
 
     def start(self, folder, *overrides, ranks=1):
-        command = self.command(folder, *overrides, ranks=ranks)
+        return self.spawn(self.command(folder, *overrides, ranks=ranks), folder)
+
+    def spawn(self, command, folder):
         with open(f"{folder}.log", "a") as log:
             return subprocess.Popen(command, cwd=self.root, env=ENV, stdout=log, stderr=log)
 

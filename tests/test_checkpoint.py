@@ -87,16 +87,18 @@ def test_loading_is_strict_but_for_listed_names():
 def test_a_non_finite_step_changes_nothing_and_too_many_end_the_run():
     weight = nn.Parameter(torch.ones(3))
     optimizer = torch.optim.AdamW([weight], **adamw_options(OptimizerConfig()))
-    guard = FiniteGuard(2)
+    running_sum = torch.zeros(())
+    guard = FiniteGuard(2, [running_sum])
 
     def step(gradient):
         before, weight.grad = weight.clone(), torch.full((3,), gradient)
+        running_sum.add_(gradient)
         guard.screen(weight.grad.norm(), optimizer)
         optimizer.step()
         return not torch.equal(weight, before)
 
     assert [step(g) for g in (1.0, torch.nan, 1.0, torch.inf)] == [True, False, True, False]
-    assert optimizer.state[weight]["step"] == 2 and weight.isfinite().all()
+    assert optimizer.state[weight]["step"] == running_sum == 2 and weight.isfinite().all()
     assert guard.report() == {"train/skipped_steps": 2}
     step(torch.nan)
     with pytest.raises(UserError, match="2 steps in a row"):

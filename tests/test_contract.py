@@ -119,3 +119,29 @@ def test_another_experiment_in_a_used_folder_is_refused(trainer):
     jobs.assert_refused(done, "optimizer.lr", "global batch", "data.train_output_dir")
     assert (trainer.unbroken / "config.yaml").read_text() == before
     assert yaml.safe_load(before)["run"]["max_train_steps"] == STEPS
+
+
+def test_a_non_finite_loss_on_one_rank_is_skipped_by_all_until_there_are_too_many(
+    trainer, tmp_path
+):
+    start = STEPS - SAVE_STEPS
+    source = trainer.unbroken / "checkpoints" / f"checkpoint-{start}.pt"
+    overrides = (
+        f"ckpt.resume_ckpt_path={source}",
+        "ckpt.save_ckpt_steps=1",
+        "run.max_skipped_steps=2",
+    )
+    poisoned = "nan", "2,4,5"  # of this job's steps; the discriminators learn in the second
+    done = trainer.train(
+        tmp_path, *overrides, "run.max_train_steps=99", ranks=2, fault=poisoned, check=False
+    )
+    assert done.returncode and "error: 2 steps in a row had non-finite gradients" in done.stderr
+    assert metrics(tmp_path, "train/skipped_steps") == [0, 1, 0, 1]
+
+    before, skipped, after = (jobs.tensors(checkpoint(tmp_path, start + n)) for n in (1, 2, 3))
+    changed = [name for name in before if not torch.equal(before[name], skipped[name])]
+    assert all(name.startswith("/ema/") for name in changed)  # it nears the unchanged weights
+    assert all(tensor.isfinite().all() for tensor in after.values())
+    assert any(
+        not torch.equal(after[name], skipped[name]) for name in after if "/state_dict" in name
+    )

@@ -23,7 +23,7 @@ from lib.distributed import find_device
 from lib.errors import BadFile, UserError, run_main
 from lib.faces.alignment import CROP_SIZE, aligned_frames
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import find_tracks
+from lib.faces.tracking import long_tracks
 from lib.files import find_files
 from lib.losses.syncnet import MAX_OFFSET
 from lib.models.sync_input import FrameStacker
@@ -53,7 +53,7 @@ class Scorer:
         if not self.landmarker:
             yield 0, media.read_frames(path, fps, size=size)
             return
-        for track in find_tracks(media.read_frames(path, fps), fps, self.landmarker):
+        for track in long_tracks(path, fps, self.landmarker, self.cfg.data.num_frames):
             crops = aligned_frames(path, fps, track, max(CROP_SIZE, *size))
             yield track.start, (media.resize(crop, size) for crop in crops)
 

@@ -1,6 +1,6 @@
 # A few dozen real clips on two CPU ranks. LPIPS is too slow to train on here, so it only validates.
 rig:
-  points: 3000
+  points: 4500
 model:
   encoder: facebook/dinov2-small
   encoder_layers: [2, 5, 8, 11]
@@ -25,10 +25,10 @@ data:
 optimizer:
   lr: 4.0e-3
   warmup_steps: 30
-  decay_steps: 2500
+  decay_steps: 1500
 run:
-  max_train_steps: 2500
-  validation_steps: 1250
+  max_train_steps: 1500
+  validation_steps: 750
   log_steps: 25
 ckpt:
   save_ckpt_steps: 250

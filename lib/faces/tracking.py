@@ -14,6 +14,7 @@ from PIL import Image
 from lib import media
 from lib.errors import BadFile, UserError
 
+MAX_HOURS = 4  # a video's landmarks are held in memory, at 1 GB an hour
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
 # A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
 CUT_CHANGE = 6.0
@@ -123,6 +124,8 @@ def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[T
 
 
 def long_tracks(video: Path, fps: float, model: Path, min_frames: int) -> list[Track]:
+    if media.count_frames(video, fps) > MAX_HOURS * 3600 * fps:
+        raise BadFile(video, f"is longer than the limit of {MAX_HOURS} hours; cut it up first")
     tracks = find_tracks(media.read_frames(video, fps), fps, model)
     if not tracks:
         raise BadFile(video, "no face found")

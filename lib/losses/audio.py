@@ -61,7 +61,7 @@ def audio_losses(
     if "l2" in names:
         losses["l2"] = F.mse_loss(rebuilt, original)
     if "mel" in names:
-        losses["mel"] = F.l1_loss(*map(log_power, mels[-1]))
+        losses["mel"] = F.l1_loss(log_power(mels[-1][0]), log_power(mels[-1][1]))
     if "msspec" in names:
         terms = [F.l1_loss(a, b) + F.mse_loss(log_power(a), log_power(b)) for a, b in mels]
         losses["msspec"] = torch.stack(terms).mean() / 2

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import qmc
 
 from lib.faces.geometry import EYES, LIPS, MOUTH, canonical, unpose
 from lib.rigs.rig import Rig
@@ -26,9 +25,18 @@ class _Part(NamedTuple):
     max_scale: np.ndarray
 
 
-def _even(count: int, dimensions: int) -> np.ndarray:
-    """Points in the unit cube that leave no large gaps."""
-    return qmc.Halton(dimensions, scramble=False).random(count + 1)[1:]
+def _even(count: int) -> np.ndarray:
+    """[count, 2] in the unit square, with no large gaps: the additive sequence R2."""
+    return (0.5 + np.arange(count)[:, None] / 1.324717957 ** np.array([1, 2])) % 1
+
+
+def _farthest(points: np.ndarray, density: np.ndarray, count: int) -> list[int]:
+    """Picks each next point where the gap is widest, so that no hole shows what lies behind."""
+    gaps, chosen, columns = np.full(len(points), np.inf), [], points.T.copy()
+    for _ in range(count):
+        chosen.append(int(gaps.argmax()))
+        gaps = np.minimum(gaps, density * np.square(columns - points[chosen[-1], :, None]).sum(0))
+    return chosen
 
 
 def _on_mesh(corners: np.ndarray, mix: np.ndarray, offset: np.ndarray, spacing: float) -> _Part:
@@ -39,7 +47,7 @@ def _on_mesh(corners: np.ndarray, mix: np.ndarray, offset: np.ndarray, spacing: 
 
 def _free(positions: np.ndarray, head_share: np.ndarray | float, area: float) -> _Part:
     ones, zeros = np.ones(len(positions)), np.zeros_like(positions)
-    scale = np.sqrt(area / len(positions))
+    scale = 0.8 * np.sqrt(area / len(positions))
     return _Part(zeros, zeros, positions, head_share * ones, BODY_LIMIT * ones, scale * ones)
 
 
@@ -47,20 +55,21 @@ def _skin(template: np.ndarray, triangles: np.ndarray, count: int) -> tuple[_Par
     """Spread by area, and more densely round the mouth. Also gives the mean spacing."""
     a, b, c = template[triangles].swapaxes(0, 1)
     areas = np.linalg.norm(np.cross(b - a, c - a), axis=1) / 2
-    near_mouth = np.linalg.norm((a + b + c) / 3 - template[MOUTH].mean(0), axis=1) < 0.03
-    shares = np.cumsum(areas * (1 + 1.5 * near_mouth))
-    chosen = np.searchsorted(shares, (np.arange(count) + 0.5) / count * shares[-1])
-    u, v = _even(count, 2).T
+    shares, offered = np.cumsum(areas), 4 * count
+    corners = triangles[np.searchsorted(shares, (np.arange(offered) + 0.5) / offered * shares[-1])]
+    u, v = _even(offered).T
     mix = np.stack([1 - np.sqrt(u), np.sqrt(u) * (1 - v), np.sqrt(u) * v], 1)
-    spacing = float(np.sqrt(areas.sum() / count))
-    return _on_mesh(triangles[chosen], mix, np.zeros(3), spacing), spacing
+    points = (template[corners] * mix[..., None]).sum(1)
+    near_mouth = np.linalg.norm(points - template[MOUTH].mean(0), axis=1) < 0.03
+    chosen, spacing = _farthest(points, 1 + near_mouth, count), float(np.sqrt(shares[-1] / count))
+    return _on_mesh(corners[chosen], mix[chosen], np.zeros(3), spacing), spacing
 
 
 def _between(
     upper: list[int], lower: list[int], count: int, offsets: np.ndarray, spacing: float
 ) -> _Part:
     """Points that stretch from one edge to another, moved by between offsets[0] and offsets[1]."""
-    along, across = _even(count, 2).T
+    along, across = _even(count).T
     segment, within = np.divmod(along * (len(upper) - 1), 1)
     first, (top, bottom) = segment.astype(int), np.array([upper, lower])
     corners = np.stack([top[first], top[first + 1], bottom[first + (within > 0.5)]], 1)
@@ -71,7 +80,7 @@ def _between(
 
 def _shell(template: np.ndarray, count: int) -> _Part:
     """Hair and ears. It is open over the face, and reaches in behind the face's rim."""
-    height, turn = _even(8 * count, 2).T
+    height, turn = _even(8 * count).T
     y, ring = 2 * height - 1, 2 * np.sqrt(height * (1 - height))
     sphere = np.stack([ring * np.sin(2 * np.pi * turn), y, ring * np.cos(2 * np.pi * turn)], 1)
     points = SHELL_CENTRE + SHELL_RADII * sphere
@@ -79,18 +88,22 @@ def _shell(template: np.ndarray, count: int) -> _Part:
     from_face = np.linalg.norm((2 * points[:, :2] - low - high) / (high - low), axis=1)
     over_face = (from_face < 0.92) & (points[:, 2] < 0)
     under_chin = (points[:, 1] > 0.06) & (points[:, 2] < 0)
-    return _free(points[~over_face & ~under_chin & (points[:, 2] < 0.09)][:count], 1.0, 0.09)
+    kept = np.flatnonzero(~over_face & ~under_chin & (points[:, 2] < 0.08))[:count]
+    points, nearness = points[kept], np.clip((1.3 - from_face[kept]) / 0.3, 0, 1)
+    beside = np.square(points[:, None, :2] - template[:, :2]).sum(2).argmin(1)
+    points[:, 2] += nearness * (template[beside, 2] + 0.006 - points[:, 2]).clip(0)
+    return _free(points, 1.0, 0.08)
 
 
 def _neck(count: int) -> _Part:
-    drop, turn = _even(count, 2).T
+    drop, turn = _even(count).T
     angle = 2.2 * (2 * turn - 1)
     points = np.stack([0.06 * np.sin(angle), 0.04 + 0.13 * drop, 0.035 - 0.06 * np.cos(angle)], 1)
     return _free(points, np.clip(1 - 1.5 * drop, 0, 1), 0.034)
 
 
 def _shoulders(count: int) -> _Part:
-    across, drop = _even(count, 2).T
+    across, drop = _even(count).T
     x = 0.23 * (2 * across - 1)
     top = 0.08 + 0.2 * np.abs(x)
     points = np.stack([x, top + (0.25 - top) * drop, 0.04 - 0.07 * np.sqrt(drop) + x**2], 1)

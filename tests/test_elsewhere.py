@@ -1,0 +1,78 @@
+"""Installing the project, and starting an experiment from it as the docs say."""
+
+import os
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests import jobs
+from tests.jobs import ROOT
+
+
+@pytest.mark.skipif(not (ROOT / "quintet").exists(), reason="this copy was made by quintet-init")
+def test_a_wheel_claims_one_name_and_writes_a_working_copy(tmp_path):
+    pip, site, copy = [sys.executable, "-m", "pip"], tmp_path / "site", tmp_path / "my copy"
+    jobs.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT])
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        tops = {name.partition("/")[0] for name in archive.namelist()}
+        (info,) = tops - {"quintet"}
+        assert re.fullmatch(r"quintet-[\d.]+\.dist-info", info)
+        assert b"Requires-Dist: diffusers" in archive.read(f"{info}/METADATA")
+    jobs.run([*pip, "install", "--no-deps", "--target", site, wheel])
+
+    options = {"cwd": tmp_path, "env": jobs.ENV | {"PYTHONPATH": str(site)}}
+    jobs.run([site / "bin/quintet-init", copy], **options)
+    for pattern in (
+        "train_*.py",
+        "lib/**/*.py",
+        "tools/**/*.py",
+        "configs/*/*",
+        "docs/*.md",
+        "Makefile",
+    ):
+        ours, theirs = (
+            {p.relative_to(f): p.read_bytes() for p in f.glob(pattern)} for f in (ROOT, copy)
+        )
+        assert ours == theirs
+    jobs.run([sys.executable, "train_codec.py", "--help"], **options | {"cwd": copy})
+
+    (copy / "train_dit.py").write_text("mine")
+    (copy / "Makefile").unlink()
+    jobs.assert_refused(
+        jobs.run([site / "bin/quintet-init", copy], check=False, **options), "in the way"
+    )
+    assert (copy / "train_dit.py").read_text() == "mine" and not (copy / "Makefile").exists()
+
+
+def test_the_page_on_new_experiments_works_as_written(tmp_path):
+    for name in ("lib", "tools", "configs"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "train_autoencoder.py", tmp_path)
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    script = tmp_path / "train_denoiser.py"
+    blocks = re.findall(r"```(sh|diff)\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
+    for kind, block in blocks:
+        if kind == "sh":
+            jobs.run(
+                ["sh", "-ec", block], cwd=tmp_path, env=jobs.ENV | {"PATH": path, "PYTHONPATH": ""}
+            )
+            continue
+        old, new = (
+            "".join(line[1:] for line in block.splitlines(True) if line[0] != sign) for sign in "+-"
+        )
+        assert script.read_text().count(old) == 1, old
+        script.write_text(script.read_text().replace(old, new))
+    run = tmp_path / "runs/denoiser"
+    losses = jobs.metrics(run, "train/l1")
+    assert losses[-1] < losses[0] and "hiss: 0.5" in (run / "config.yaml").read_text()
+    assert jobs.metrics(run, "train/input_l1")[-1] == pytest.approx(0.5 * 0.8, rel=0.05)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
