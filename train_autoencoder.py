@@ -90,7 +90,7 @@ def main() -> None:
             block.compile(dynamic=False)
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
@@ -136,7 +136,7 @@ def main() -> None:
             limit = d_cfg.optimizer.max_grad_norm
             d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
             log.add(d_grad_norm=d_norm)
-        finite = guard.screen(grad_norm + d_norm, optimizer, d_optimizer)
+        finite = guard.screen(grad_norm + d_norm)
         scaler.step(optimizer)
         if d_learns:
             scaler.step(d_optimizer)
@@ -153,7 +153,7 @@ def main() -> None:
         if step % cfg.run.log_steps == 0 or validating:
             row |= log.window(step) | guard.report() | {"train/lr": lr}
         if validating:
-            with torch.compiler.set_stance("force_eager"):  # every file has its own length
+            with distributed.passing_shapes():
                 row |= validate(model, vocoder, val_set, cfg, device, step)
                 scaling_factor = model.scaling_factor(train_set, device)
             checkpoints.note_error(step, row["val/l1"])

@@ -90,7 +90,7 @@ def main() -> None:
             block.compile()
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
@@ -150,7 +150,7 @@ def main() -> None:
             limit = d_cfg.optimizer.max_grad_norm
             d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
             log.add(d_grad_norm=d_norm)
-        finite = guard.screen(grad_norm + d_norm, optimizer, d_optimizer)
+        finite = guard.screen(grad_norm + d_norm)
         scaler.step(optimizer)
         if d_learns:
             scaler.step(d_optimizer)
@@ -167,7 +167,7 @@ def main() -> None:
         if step % cfg.run.log_steps == 0 or validating:
             row |= log.window(step) | guard.report() | {"train/lr": lr}
         if validating:
-            with torch.compiler.set_stance("force_eager"):
+            with distributed.passing_shapes():
                 row |= validate(model, lpips, val_set, cfg, device, step)
             checkpoints.note_error(step, -row["val/psnr"])
             if rank == 0:

@@ -85,11 +85,11 @@ def main() -> None:
     ddp.broadcast_buffers = False  # the codebooks stay equal by summing their statistics
     d_ddp = DDP(discriminator, **distributed.ddp_options(exact))
     if cfg.run.compile:
-        model.encoder.compile()
-        model.decoder.compile()
+        for part in (*model.encoder.convolutions, *model.decoder.convolutions):  # not the LSTMs
+            part.compile()
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
@@ -103,7 +103,8 @@ def main() -> None:
         wanted = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
         quantizing = step >= cfg.quantizer.start_step
         if step == cfg.quantizer.start_step:
-            model.start_codebooks(train_set, cfg.segment_samples)
+            with distributed.passing_shapes():
+                model.start_codebooks(train_set, cfg.segment_samples)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
@@ -138,7 +139,7 @@ def main() -> None:
             limit = d_cfg.optimizer.max_grad_norm
             d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
             log.add(d_grad_norm=d_norm)
-        finite = guard.screen(grad_norm + d_norm, optimizer, d_optimizer)
+        finite = guard.screen(grad_norm + d_norm)
         scaler.step(optimizer)
         if d_learns:
             scaler.step(d_optimizer)
@@ -158,8 +159,9 @@ def main() -> None:
         if step % cfg.run.log_steps == 0 or validating:
             row |= log.window(step) | guard.report() | {"train/lr": lr}
         if validating:
-            ema.start_codebooks(train_set, cfg.segment_samples)  # if training has yet to
-            row |= validate(ema, val_set, cfg, device, step)
+            with distributed.passing_shapes():
+                ema.start_codebooks(train_set, cfg.segment_samples)  # if training has yet to
+                row |= validate(ema, val_set, cfg, device, step)
             checkpoints.note_error(step, row[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
             if rank == 0:
                 export_codec(folder / "export", cfg, ema)

@@ -105,7 +105,7 @@ def main() -> None:
             block.compile()
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer])
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
@@ -132,7 +132,7 @@ def main() -> None:
         grad_norm = nn.utils.clip_grad_norm_(trained, cfg.optimizer.max_grad_norm)
         if cfg.parallel.fsdp:
             grad_norm = grad_norm.full_tensor()  # type: ignore[attr-defined]
-        guard.screen(grad_norm, optimizer)
+        guard.screen(grad_norm)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -146,7 +146,7 @@ def main() -> None:
             row |= log.window(step) | guard.report() | {"train/lr": lr}
         if validating:
             weights = whole(ema.state_dict())
-            with autocast:
+            with distributed.passing_shapes(), autocast:
                 row |= validate(weights, objective, val_set, cfg, device, step)
             checkpoints.note_error(step, row["val/loss"])
             if rank == 0:

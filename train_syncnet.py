@@ -74,7 +74,7 @@ def main() -> None:
         ddp.compile()
 
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, model.buffers())
+    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer], model.buffers())
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
@@ -97,7 +97,7 @@ def main() -> None:
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.optimizer.max_grad_norm)
-        guard.screen(grad_norm, optimizer)
+        guard.screen(grad_norm)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -109,7 +109,7 @@ def main() -> None:
         if step % cfg.run.log_steps == 0 or validating:
             row |= log.window(step) | guard.report() | {"train/lr": lr}
         if validating:
-            with autocast:
+            with distributed.passing_shapes(), autocast:
                 row |= validate(model, stack_frames, val_set, cfg, device, step)
             checkpoints.note_error(step, -row["val/accuracy"])
             if rank == 0:

@@ -1,6 +1,7 @@
 """What the command lines have in common."""
 
 import argparse
+from pathlib import Path
 
 
 class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
@@ -21,3 +22,9 @@ def clip_size(text: str) -> int:
     if int(text) % 2 or not 16 <= int(text) <= 4096:
         raise argparse.ArgumentTypeError("must be an even number from 16 to 4096")
     return int(text)
+
+
+def chart_path(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError("must end in .png, .jpg, .svg or .pdf")
+    return Path(text)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -70,6 +71,13 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def _from_home(value: Any) -> Any:
+    """A shell leaves the ~ in key=~/folder alone, and so does YAML."""
+    if isinstance(value, list):
+        return [_from_home(item) for item in value]
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
+
+
 def _hint(schema: Any, key: str) -> Any:
     """The type of a dotted key."""
     for name in key.split("."):
@@ -125,7 +133,7 @@ def read_config(schema: type[Schema], path: Path | str, overrides: Sequence[str]
         if get_origin(_hint(schema, key)) is list and not isinstance(value, list):
             value = [value] if value else []
         try:
-            OmegaConf.update(merged, key, value)
+            OmegaConf.update(merged, key, _from_home(value))
         except OmegaConfBaseException as error:
             raise UserError(f"{key}: {str(error).splitlines()[0]}") from None
     try:

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -66,6 +68,17 @@ def place(model: Module, run: RunConfig, device: torch.device) -> Module:
         if run.channels_last and isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model.to(device)
+
+
+@contextmanager
+def passing_shapes() -> Iterator[None]:
+    """For inputs whose shapes will not come again, and are not worth compiling or tuning for."""
+    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = tuning
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -46,19 +46,27 @@ class FiniteGuard:
     Gradients are already averaged, so all ranks skip together.
     """
 
-    def __init__(self, limit: int, buffers: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        limit: int,
+        optimizers: Iterable[torch.optim.Optimizer],
+        buffers: Iterable[Tensor] = (),
+    ) -> None:
         """`buffers` are what a forward pass changes, such as BatchNorm's; a skip puts them back."""
         self.limit = limit
         self.buffers = [(buffer, buffer.clone()) for buffer in buffers]
         self.skips: list[Tensor] = []
         self.in_a_row = 0
-
-    def screen(self, grad_norm: Tensor, *optimizers: torch.optim.Optimizer) -> Tensor:
-        """Returns whether the step counts, for whatever else learns from it."""
-        self.skips.append((~grad_norm.isfinite()).float())
         for optimizer in optimizers:
-            # The flag by which an enabled GradScaler does the same, and which it overrides.
-            optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
+            optimizer.register_step_pre_hook(self._flag)
+
+    def _flag(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # GradScaler sets this flag too, but for each optimizer alone, and only in fp16.
+        optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
+
+    def screen(self, grad_norm: Tensor) -> Tensor:
+        """Call before the optimizers step. Returns whether this step counts."""
+        self.skips.append((~grad_norm.isfinite()).float())
         finite = self.skips[-1] == 0
         for buffer, clean in self.buffers:
             buffer.copy_(clean.copy_(buffer.where(finite, clean)))

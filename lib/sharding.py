@@ -26,9 +26,13 @@ def whole(tree: Any, keep: bool = True) -> Any:
 
 
 def shard_like(tensor: Tensor, model: Any) -> Tensor:
-    """This rank's part of a whole tensor, if `model` is a sharded one of its shape."""
-    if not is_sharded(model) or tensor.shape != model.shape:
+    """`tensor`, sharded and laid out in memory as `model` is, if their shapes agree."""
+    if tensor.shape != model.shape:
         return tensor
+    if not is_sharded(model):  # a fused optimizer reads raw memory, whatever the strides
+        return (
+            tensor if tensor.stride() == model.stride() else torch.empty_like(model).copy_(tensor)
+        )
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)

@@ -88,12 +88,12 @@ def test_a_non_finite_step_changes_nothing_and_too_many_end_the_run():
     weight = nn.Parameter(torch.ones(3))
     optimizer = torch.optim.AdamW([weight], **adamw_options(OptimizerConfig()))
     running_sum = torch.zeros(())
-    guard = FiniteGuard(2, [running_sum])
+    guard = FiniteGuard(2, [optimizer], [running_sum])
 
     def step(gradient):
         before, weight.grad = weight.clone(), torch.full((3,), gradient)
         running_sum.add_(gradient)
-        guard.screen(weight.grad.norm(), optimizer)
+        guard.screen(weight.grad.norm())
         optimizer.step()
         return not torch.equal(weight, before)
 
@@ -114,3 +114,36 @@ def test_the_rate_follows_torchs_cosine_after_a_linear_warm_up():
         assert lr_at(step, cfg) == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
+
+
+def test_a_resume_in_another_memory_layout_takes_the_same_step(cfg):
+    def stepped(layout, save):
+        torch.manual_seed(0)
+        conv = nn.Conv2d(3, 4, 3).to(memory_format=layout)
+        optimizer = torch.optim.AdamW(conv.parameters(), **adamw_options(cfg.optimizer))
+        checkpoints = Checkpoints(cfg, {"state_dict": conv, "optimizer": optimizer}, 8, 1)
+        checkpoints.resume()
+        conv(torch.randn(2, 3, 5, 5)).square().sum().backward()
+        optimizer.step()
+        if save:
+            checkpoints.save(1)
+        return conv.weight
+
+    stepped(torch.channels_last, save=True)
+    same, other = (
+        stepped(layout, False) for layout in (torch.channels_last, torch.contiguous_format)
+    )
+    torch.testing.assert_close(same, other, atol=1e-7, rtol=0)
+
+
+def test_two_optimizers_skip_together_under_the_scaler():
+    weights, scaler = [nn.Parameter(torch.ones(1)) for _ in range(2)], torch.GradScaler("cpu")
+    optimizers = [torch.optim.AdamW([w], **adamw_options(OptimizerConfig())) for w in weights]
+    guard = FiniteGuard(9, optimizers)
+    scaler.scale(weights[0] + torch.inf * weights[1]).backward()
+    for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+    guard.screen(nn.utils.clip_grad_norm_(weights[0], 1) + nn.utils.clip_grad_norm_(weights[1], 1))
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    assert weights == [1, 1]

@@ -74,3 +74,11 @@ def test_a_section_given_twice_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text(DEMO.read_text() + "run:\n  seed: 1\n")
     with pytest.raises(UserError, match="run is given twice"):
         read_config(SyncNetConfig, tmp_path / "config.yaml")
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/somewhere")
+    data = read_config(
+        SyncNetConfig, DEMO, ["data.train_output_dir=~/a", "data.val_data_dir=~/b"]
+    ).data
+    assert (data.train_output_dir, data.val_data_dir) == ("/somewhere/a", ["/somewhere/b"])

@@ -83,15 +83,14 @@ def turntable(expression: np.ndarray, pose: np.ndarray, degrees: float) -> Motio
 
 def frames_of(model: Avatar, head: Gaussians, motion: Motion, size: int) -> Iterator[np.ndarray]:
     device = head.means.device
+    splatter = choose_splatter("torch" if model.cfg.splatter == "torch" else "auto", device)
     arrays = *motion, np.tile(CAMERA, (len(motion[0]), 1))
     parts = (
         torch.tensor(array[None], device=device).float().split(FRAMES_AT_ONCE, 1)
         for array in arrays
     )
     for expressions, joints, cameras in zip(*parts, strict=True):
-        pictures = render(
-            head, model.rig, expressions, joints, cameras, size, choose_splatter("auto", device)
-        )
+        pictures = render(head, model.rig, expressions, joints, cameras, size, splatter)
         yield from to_bytes(over(pictures, 1.0)).numpy()
 
 

@@ -8,7 +8,7 @@ python -m tools.codec evaluate runs/codec-small/export data/audio/val --plot rat
 import os
 from pathlib import Path
 
-from lib.cli import make_parser, positive_int
+from lib.cli import chart_path, make_parser, positive_int
 from lib.coded_audio import decode_file, encode_file
 from lib.distributed import find_device
 from lib.errors import run_main
@@ -29,7 +29,7 @@ def main() -> None:
     encode.add_argument(
         "--kbps", type=float, help="for each coded stream; default: the model's top"
     )
-    compare.add_argument("--plot", type=Path, default=Path("rate_distortion.png"))
+    compare.add_argument("--plot", type=chart_path, default=Path("rate_distortion.png"))
     compare.add_argument("--workers", type=positive_int, default=min(os.cpu_count() or 1, 16))
     args = parser.parse_args()
 

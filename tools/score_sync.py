@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lib import media
-from lib.cli import make_parser
+from lib.cli import chart_path, make_parser
 from lib.datasets.syncnet import mel_windows, visible_part
 from lib.distributed import find_device
 from lib.errors import BadFile, UserError, run_main
@@ -109,7 +109,9 @@ def main() -> None:
     parser.add_argument("videos", type=Path, nargs="+", help="videos, or folders of them")
     parser.add_argument("--models", type=Path, help="a folder with face_landmarker.task")
     parser.add_argument("--cropped", action="store_true", help="the videos are aligned faces")
-    parser.add_argument("--plot", type=Path, help=f"a picture of the first {MAX_PLOTTED} curves")
+    parser.add_argument(
+        "--plot", type=chart_path, help=f"a picture of the first {MAX_PLOTTED} curves"
+    )
     args = parser.parse_args()
 
     videos: list[Path] = []

@@ -95,6 +95,7 @@ class CaptionedClips(FileDataset):
             frames = torch.from_numpy(np.stack(decoded)).expand(wanted, -1, -1, -1)[own]
             item = {"frames": frames.flip(2) if flipped else frames, "tokens": tokens}
         noise = torch.from_numpy(rng.standard_normal((2, *self.encoders.sizes.latent), np.float32))
+        item = {name: tensor.contiguous() for name, tensor in item.items()}  # to be pinned
         return item | {
             "mask": mask,
             "noise": noise[0, :, own],

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lib.models.pretrained import pretrained_file
+from lib.models.pretrained import ImageNetScaling, pretrained_file
 from lib.weights import load_weights, read_file
 
 VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width, convolutions
@@ -58,9 +58,6 @@ def vgg_features() -> nn.Sequential:
 class LPIPS(nn.Module):
     """Zhang et al., arXiv 1801.03924. The lpips package would fetch its own copy of VGG16."""
 
-    shift: Tensor
-    scale: Tensor
-
     def __init__(self, vgg: str) -> None:
         super().__init__()
         self.features = vgg_features()
@@ -69,12 +66,11 @@ class LPIPS(nn.Module):
         package = importlib.metadata.distribution("lpips")
         linear = read_file(Path(str(package.locate_file("lpips/weights/v0.1/vgg.pth"))))
         self.linear = nn.ParameterList(linear[f"lin{n}.model.1.weight"] for n in range(5))
-        self.register_buffer("shift", torch.tensor([0.485, 0.456, 0.406])[:, None, None])
-        self.register_buffer("scale", torch.tensor([0.229, 0.224, 0.225])[:, None, None])
+        self.scaling = ImageNetScaling()
         self.requires_grad_(False)
 
     def _stages(self, x: Tensor) -> list[Tensor]:
-        x, stages = (x - self.shift) / self.scale, []
+        x, stages = self.scaling(x), []
         for layer in self.features[:-1]:
             if isinstance(layer, nn.MaxPool2d):
                 stages.append(x)

@@ -14,13 +14,12 @@ from lib.config import require
 from lib.datasets.base import Item
 from lib.files import read_json
 from lib.models.gaussians import Gaussians, over, premultiplied
-from lib.models.pretrained import load_pretrained
+from lib.models.pretrained import ImageNetScaling, load_pretrained
 from lib.rigs.rig import Rig
 from lib.schemas.avatar import AvatarConfig
 from lib.weights import load_weights, read_export, save_export
 
 OCTAVES = 8
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OUTPUTS = (3, 3, 4, 1, 3, 1)  # offset, scale, rotation, opacity, colour, distrust of the photo
 FIRST_OPACITY, FIRST_SCALE = 0.1, 0.67  # the second is a share of the point's limit
 ENCODER_FILE = "encoder.json"
@@ -56,9 +55,6 @@ def load_encoder(cfg: AvatarConfig) -> Any:
 
 
 class Avatar(nn.Module):
-    pixel_mean: Tensor
-    pixel_std: Tensor
-
     def __init__(self, cfg: AvatarConfig, encoder: Any, rig: Rig) -> None:
         super().__init__()
         self.cfg, self.encoder, self.rig = cfg.model, encoder, rig
@@ -76,8 +72,7 @@ class Avatar(nn.Module):
             unused.requires_grad_(False)
         if cfg.model.gradient_checkpointing and cfg.model.train_encoder:
             encoder.train().gradient_checkpointing_enable({"use_reentrant": False})
-        self.register_buffer("pixel_mean", torch.tensor(IMAGENET_MEAN)[:, None, None], False)
-        self.register_buffer("pixel_std", torch.tensor(IMAGENET_STD)[:, None, None], False)
+        self.scaling = ImageNetScaling()
 
         self.fuse = nn.Sequential(
             nn.Linear(len(layers) * sizes.hidden_size, width), nn.LayerNorm(width)
@@ -92,7 +87,7 @@ class Avatar(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def _image_tokens(self, photo: Tensor) -> Tensor:
-        pixels = (over(photo, 1.0) - self.pixel_mean) / self.pixel_std
+        pixels = self.scaling(over(photo, 1.0))
         states = self.encoder(pixels, output_hidden_states=True).hidden_states[1:]
         patches = [self.encoder.layernorm(states[n])[:, 1:] for n in self.cfg.encoder_layers]
         return self.fuse(torch.cat(patches, -1))

@@ -1,7 +1,11 @@
 """Frozen models from the Hugging Face hub or a folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from lib.errors import UserError
 
@@ -37,5 +41,19 @@ def load_vae(name: str, key: str) -> Any:
     return vae.eval().requires_grad_(False)
 
 
-def vae_stride(vae: Any) -> int:
-    return 2 ** (len(vae.config.block_out_channels) - 1)
+def vae_stride(config: Mapping[str, Any]) -> int:
+    return 2 ** (len(config["block_out_channels"]) - 1)
+
+
+class ImageNetScaling(nn.Module):
+    """From pictures [B, 3, H, W] in [0, 1] to what DINOv2 and VGG were trained on."""
+
+    moments: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        moments = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+        self.register_buffer("moments", moments[..., None, None], persistent=False)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        return (pictures - self.moments[0]) / self.moments[1]

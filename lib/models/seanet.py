@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -86,8 +87,8 @@ class Recurrent(nn.Module):
     def stream(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         state = None
         for x in pieces:
-            # Half-precision LSTMs exist only on some CPUs.
-            with torch.autocast("cpu", enabled=False):
+            # cuDNN would turn bf16 into fp16, and only some CPUs have either.
+            with torch.autocast(x.device.type, enabled=False):
                 output, state = self.lstm(x.permute(2, 0, 1).float(), state)
             yield x + output.permute(1, 2, 0)
 
@@ -106,21 +107,24 @@ class Stack(nn.Module):
         width = cfg.filters * 2 ** len(cfg.strides)
         middle = Recurrent(width, cfg.lstm_layers)
         self.layers = nn.Sequential(*before, middle, *after)
-        self.parts, self.hops = (before, middle, after), hops  # hops: steps a frame, in and out
+        # `layers` gives the names. These are the same layers, in parts that can be compiled.
+        self.convolutions = nn.Sequential(*before), nn.Sequential(*after)
+        self.middle, self.hops = len(before), hops  # hops: steps a frame, in and out
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        before, after = self.convolutions
+        return after(self.layers[self.middle](before(x)))
 
     def stream(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """The same output as `forward` gives for the pieces joined, in bounded memory."""
-        (before, middle, after), (hop_in, hop_out) = self.parts, self.hops
+        (before, after), (hop_in, hop_out) = self.convolutions, self.hops
         # No layer's step is longer than a frame, so this many frames cover the receptive field.
         reach = sum(getattr(layer, "span", 0) for layer in self.modules())
-        sizes = BLOCK_FRAMES * hop_in, reach * hop_in
-        frames = middle.stream(
-            overlapped(nn.Sequential(*before), pieces, *sizes, Fraction(1, hop_in))
+        frames = overlapped(
+            before, pieces, BLOCK_FRAMES * hop_in, reach * hop_in, Fraction(1, hop_in)
         )
-        return overlapped(nn.Sequential(*after), frames, BLOCK_FRAMES, reach, Fraction(hop_out))
+        frames = cast(Recurrent, self.layers[self.middle]).stream(frames)
+        return overlapped(after, frames, BLOCK_FRAMES, reach, Fraction(hop_out))
 
 
 def _residuals(cfg: CodecModelConfig, width: int) -> list[nn.Module]:

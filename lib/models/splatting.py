@@ -1,6 +1,11 @@
 """Rendering 3D Gaussians, in plain PyTorch anywhere or through gsplat on CUDA."""
 
+import fcntl
+import functools
 import importlib.util
+import os
+import tempfile
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +18,22 @@ BLUR = 0.3  # px^2, so that no Gaussian falls between pixels
 MIN_ALPHA, MAX_ALPHA = 1 / 255, 0.999
 
 
+@functools.cache
+def _gsplat_works() -> bool:
+    """It compiles its kernels on first use, and has none where there is no nvcc."""
+    if importlib.util.find_spec("gsplat") is None:
+        return False
+    with open(Path(tempfile.gettempdir(), f"quintet-gsplat-{os.getuid()}.lock"), "a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # ranks that compiled at once would spoil one build
+        from gsplat.cuda._backend import _C
+    return _C is not None
+
+
 def choose_splatter(name: str, device: torch.device) -> str:
-    possible = device.type == "cuda" and importlib.util.find_spec("gsplat") is not None
-    require(
-        name != "gsplat" or possible, "model.splatter: gsplat needs a GPU and `pip install gsplat`"
-    )
-    return "gsplat" if possible and name != "torch" else "torch"
+    if name != "torch" and device.type == "cuda" and _gsplat_works():
+        return "gsplat"
+    require(name != "gsplat", "model.splatter: gsplat needs a GPU, nvcc and `pip install gsplat`")
+    return "torch"
 
 
 def project(

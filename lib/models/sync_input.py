@@ -17,7 +17,7 @@ class FrameStacker:
         channels, side = 3, cfg.data.resolution
         if cfg.data.latent_space:
             self.vae = load_vae(cfg.model.vae, "model.vae").to(device)
-            channels, side = self.vae.config.latent_channels, side // vae_stride(self.vae)
+            channels, side = self.vae.config.latent_channels, side // vae_stride(self.vae.config)
         height = side - side // 2 if self.lower_half else side
         self.shape = (cfg.data.num_frames * channels, height, side)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lib.config import require
 from lib.files import read_json
-from lib.models.pretrained import load_pretrained, load_vae, pretrained_file
+from lib.models.pretrained import load_pretrained, load_vae, pretrained_file, vae_stride
 from lib.models.stdit import Sizes
 from lib.schemas.dit import DiTConfig
 
@@ -51,7 +51,7 @@ class Encoders:
         require("d_model" in text, f"encoders.text: {self.cfg.text} is not a T5")
         self.scale, stride = (
             vae.get("scaling_factor", 0.18215),
-            2 ** (len(vae["block_out_channels"]) - 1),
+            vae_stride(vae),
         )
         require(
             data.height % stride == data.width % stride == 0,
