@@ -30,9 +30,9 @@ optimizer:
   lr: 1.5e-3
   beta2: 0.99
   warmup_steps: 50
-  decay_steps: 4000
+  decay_steps: 2500
 run:
-  max_train_steps: 4000
-  validation_steps: 2000
+  max_train_steps: 2500
+  validation_steps: 1250
 ckpt:
   save_ckpt_steps: 500
