@@ -20,7 +20,9 @@ def faulty(batch, device):
     if str(next(counter)) in numbers and dist.get_rank() == dist.get_world_size() - 1:
         if kind == "crash":
             raise ZeroDivisionError("the planted fault")
-        batch = {name: t * torch.nan if t.is_floating_point() else t for name, t in batch.items()}
+        for name, tensor in batch.items():
+            if tensor.is_floating_point() and name != "quantile":  # that one becomes an index
+                batch[name] = tensor * torch.nan
     return to_device(batch, device)
 
 

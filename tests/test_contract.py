@@ -130,6 +130,7 @@ def test_a_non_finite_loss_on_one_rank_is_skipped_by_all_until_there_are_too_man
         f"ckpt.resume_ckpt_path={source}",
         "ckpt.save_ckpt_steps=1",
         "run.max_skipped_steps=2",
+        "run.validation_steps=99",  # its batches would count too
     )
     poisoned = "nan", "2,4,5"  # of this job's steps; the discriminators learn in the second
     done = trainer.train(
