@@ -39,11 +39,16 @@ def count_frames(path: Path | str, fps: float) -> int:
 def _on_screen(
     frames: Iterator[av.VideoFrame], times: Iterator[float], origin: float, period: float
 ) -> Iterator[av.VideoFrame]:
-    """For each of the rising `times`, the frame that a player shows then."""
+    """For each of the rising `times`, the frame that a player shows then.
+
+    Where a camera dropped frames, holding the last one would make lips late on average, so the
+    next one comes up to a period early.
+    """
     time, shown, shown_at = next(times), None, origin - period
     for frame in frames:
         begins = shown_at + period if frame.pts is None else frame.time
-        while shown is not None and time < begins:
+        early = min(max(begins - shown_at - period, 0) / 2, period)
+        while shown is not None and time < begins - early:
             yield shown
             time = next(times)
         shown, shown_at = frame, begins
