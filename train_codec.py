@@ -26,7 +26,7 @@ from lib.datasets.base import StepBatches, loader_options, shown_items, to_devic
 from lib.distributed import count_parameters, derive_seed, place, say
 from lib.errors import run_main
 from lib.losses.adversarial import verdict_losses
-from lib.losses.audio import audio_losses, log_power, mel_power
+from lib.losses.audio import audio_losses, audio_scores, log_power, mel_power
 from lib.losses.balancer import Balancer
 from lib.metrics import MetricsLog, validation_means
 from lib.models.audio_discriminators import AudioDiscriminator
@@ -200,9 +200,8 @@ def validate(
         for kbps in cfg.model.bandwidths:
             latent = model.quantizer.decode(codes[:, : cfg.model.codebooks_at(kbps)])
             rebuilt = sounds[f"{kbps:g}kbps"] = model.decoder(latent)[..., : wave.shape[-1]]
-            losses = audio_losses(rebuilt, wave, rate, ("si_snr", "mel"))
-            scores[number][f"si_snr_{kbps:g}kbps"] = -losses["si_snr"].item()
-            scores[number][f"mel_{kbps:g}kbps"] = losses["mel"].item()
+            for name, score in audio_scores(rebuilt, wave, rate).items():
+                scores[number][f"{name}_{kbps:g}kbps"] = score
 
         if number in shown_items(val_set, cfg.data):
             pictures = {}

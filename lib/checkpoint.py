@@ -85,7 +85,9 @@ class Checkpoints:
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with this process
         except (BlockingIOError, PermissionError):
             raise UserError(f"another job is training in {self.run_folder}") from None
-        for leftover in self.run_folder.glob("checkpoints/.partial-*-checkpoint-*.pt"):
+        except OSError as error:  # some cluster file systems have no locks
+            say(f"{self.run_folder} cannot be locked ({error.strerror}); start no second job in it")
+        for leftover in self.run_folder.glob("checkpoints/.partial-*.pt"):
             leftover.unlink()
 
     def _path(self, step: int) -> Path:

@@ -21,7 +21,11 @@ def find_device(name: str = "auto") -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    require(index < count, f"run.device: local rank {index} needs a GPU, and there are {count}")
+    require(
+        index < count,
+        f"local rank {index} needs a GPU, and there are {count}; "
+        "lower --nproc_per_node, or set run.device=cpu",
+    )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

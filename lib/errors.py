@@ -23,6 +23,10 @@ class BadFile(UserError):
         return f"{self.args[0]}: {self.reason}"
 
 
+class Unreadable(BadFile):
+    """The cause may pass, as a permission or a network disk's fault can."""
+
+
 def run_main(main: Callable[[], None]) -> None:
     """The entry point of every script and tool."""
     try:

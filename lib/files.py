@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -77,7 +78,8 @@ def _publish(temporary: Path, path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write to, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    # Not the pid, which nodes can share; nor the name, which can be as long as names go.
+    temporary = path.with_name(f".partial-{secrets.token_hex(8)}{path.suffix}")
     try:
         yield temporary
         _publish(temporary, path)

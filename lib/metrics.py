@@ -29,9 +29,12 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def validation_means(scores: dict[int, dict[str, float]]) -> dict[str, float]:
-    """Means over all ranks' validation items, each given by its number. A collective."""
+    """Each score's mean over the items, of all ranks, that have it. A collective."""
     items = gather_by_index(scores)
-    means = {f"val/{name}": sum(item[name] for item in items) / len(items) for name in items[0]}
+    means = {}
+    for name in dict.fromkeys(name for item in items for name in item):
+        values = [item[name] for item in items if name in item]
+        means[f"val/{name}"] = sum(values) / len(values)
     return means | {"val/files": len(items)}
 
 

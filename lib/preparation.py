@@ -19,7 +19,8 @@ import numpy as np
 from tqdm import tqdm
 
 from lib.cli import clip_size, make_parser, positive_int
-from lib.errors import BadFile, UserError
+from lib.config import require
+from lib.errors import BadFile, Unreadable, UserError
 from lib.files import atomic_file, check_apart, find_files
 from lib.media import VIDEO_SUFFIXES
 
@@ -73,6 +74,7 @@ def _run_job(job: Job, prepare: Callable[[Job], list[Path]]) -> dict[str, Any]:
     old: dict[str, Any] = {"outputs": []}
     if job.record.exists():
         old = json.loads(job.record.read_bytes())
+        require(old["version"] <= RECORD_VERSION, f"{job.record} was written by a newer Quintet")
         whole = all(job.stem.with_name(name).exists() for name in old["outputs"])
         if old["made_from"] == made_from and whole:
             return old
@@ -83,6 +85,8 @@ def _run_job(job: Job, prepare: Callable[[Job], list[Path]]) -> dict[str, Any]:
     record = {"version": RECORD_VERSION, "source": source, "made_from": made_from}
     try:
         outputs, skipped = [path.name for path in prepare(job)], ""
+    except Unreadable as error:
+        return {"outputs": [], "skipped": error.reason}  # unrecorded, so a rerun tries again
     except BadFile as error:
         outputs, skipped = [], error.reason
     for name in set(old["outputs"]) - set(outputs):

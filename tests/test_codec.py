@@ -6,8 +6,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from lib.errors import UserError
 from lib.losses.adversarial import verdict_losses
-from lib.losses.audio import NAMES, audio_losses, si_snr
+from lib.losses.audio import NAMES, audio_losses, audio_scores, si_snr
 from lib.losses.balancer import Balancer
+from lib.metrics import validation_means
 from lib.models import seanet
 from lib.models.audio_discriminators import AudioDiscriminator
 from lib.models.codec import Codec
@@ -194,3 +195,12 @@ def test_fine_tuning_warms_the_discriminator_up_first(trainers, tmp_path):
     rows, scratch = jobs.metrics(tmp_path), jobs.metrics(trainer.unbroken)
     assert "train/d_loss" in rows[0] and rows[0]["train/loss_mel"] < scratch[0]["train/loss_mel"]
     assert ["train/share_adv" in row for row in rows] == [False, False, True, True]
+
+
+def test_silence_is_left_out_of_si_snr(one_rank):
+    torch.manual_seed(0)
+    wave, noise = torch.randn(2, 1, 2, 80000)
+    wave[:, 1] = 0
+    files = [audio_scores(x + 0.1 * noise, x, 8000) for x in (wave, 0 * wave)]
+    means = validation_means(dict(enumerate(files)))
+    assert means["val/si_snr"] == pytest.approx(20, abs=0.1) and means["val/files"] == 2

@@ -126,6 +126,8 @@ def test_compiled_steps_learn_the_same(trainers, tmp_path, name):
     trainer = trainers(name)
     source = trainer.unbroken / "checkpoints" / f"checkpoint-{STEPS - 4}.pt"
     settings = f"ckpt.resume_ckpt_path={source}", "data.gradient_accumulation_steps=2"
+    if name in ("dit", "avatar"):  # as their full-size configs have it
+        settings += ("model.gradient_checkpointing=true",)
     trainer.train(tmp_path, *settings, "run.compile=true", timeout=900)
     for key in ("train/loss", "train/grad_norm"):
         assert metrics(tmp_path, key) == pytest.approx(

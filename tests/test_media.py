@@ -1,6 +1,8 @@
 import itertools
 import time
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -37,6 +39,56 @@ def test_each_frame_is_the_one_on_screen_at_its_time(tmp_path, fps, suffix):
     assert np.abs(whole.mean((1, 2, 3)) / 2 - on_screen).max() < 1.3  # a grey level or two
     for start in (1, 15, 16, 33, 49):
         assert np.array_equal(list(media.read_frames(path, 25, start)), whole[start:])
+
+
+def write_greys(path, codec, rate, stamps, clock, **options):
+    """Frame n has the grey level 4 n."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, options)
+        stream.width, stream.height, stream.pix_fmt = 32, 32, "yuv420p"
+        stream.codec_context.time_base = clock
+        for n, stamp in enumerate(stamps):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 4 * n, np.uint8), "rgb24")
+            frame.pts, frame.time_base = stamp, clock
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def numbers(frames):
+    return [round(frame.mean() / 4) for frame in frames]
+
+
+@pytest.mark.parametrize("b_frames", ["0", "2"])
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_an_avi_gives_its_frames_in_order_from_anywhere(tmp_path, codec, b_frames):
+    path = tmp_path / "a.avi"
+    write_greys(
+        path, codec, 25, range(50), Fraction(1, 25), bf=b_frames, g="12", qmin="1", qmax="2"
+    )
+    for start in range(50):
+        assert numbers(media.read_frames(path, 25, start)) == list(range(start, 50)), start
+
+
+def test_a_recording_that_states_no_rate_has_it_measured(tmp_path):
+    stamps = 33 * np.arange(60) + np.random.default_rng(0).integers(8, size=60)
+    write_greys(tmp_path / "a.webm", "libvpx", 1000, stamps.tolist(), Fraction(1, 1000))
+    assert media.frame_rate(tmp_path / "a.webm") == pytest.approx(30.3, abs=0.2)
+
+
+def test_an_mp3_with_padding_or_a_tag_inside_is_read_whole(tmp_path):
+    path = tmp_path / "a.mp3"
+    media.write_sound(path, [np.random.default_rng(0).normal(0, 0.1, (1, 44100))], 44100, 1)
+    clean = path.read_bytes()
+    for content, seconds in ((clean + bytes(3000), 1), (clean + clean, 2)):
+        path.write_bytes(content)
+        length = sum(piece.shape[1] for piece in media.stream_sound(path, 8000, 1))
+        assert length / 8000 == pytest.approx(seconds, abs=0.15)
+
+
+def test_a_name_may_be_as_long_as_names_go(tmp_path):
+    path = tmp_path / f"{'語' * 83}.png"
+    media.write_picture(path, np.zeros((2, 2, 3), np.uint8))
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_sound_read_from_anywhere_stays_in_place(tmp_path):
@@ -101,11 +153,12 @@ def test_a_segment_is_that_part_of_the_whole_sound(tmp_path, suffix):
     assert 900 < media.read_sound(path, 8000, 1, 39000, 4000).shape[1] < 1500
 
 
-def test_a_segment_of_an_hour_costs_what_one_of_a_minute_does(tmp_path):
+@pytest.mark.parametrize("suffix", [".flac", ".mp3"])
+def test_a_segment_of_an_hour_costs_what_one_of_a_minute_does(tmp_path, suffix):
     minute = np.random.default_rng(0).normal(0, 0.1, (1, 60 * 8000))
 
     def cost(minutes):
-        path, times = tmp_path / f"{minutes}.flac", []
+        path, times = tmp_path / f"{minutes}{suffix}", []
         media.write_sound(path, [minute] * minutes, 8000, 1)
         for share in np.linspace(0.1, 0.9, 9):
             began = time.process_time()

@@ -10,6 +10,7 @@ from lib import media
 from lib.config import read_config
 from lib.datasets.syncnet import TrainWindows, mel_windows, spaced_choice
 from lib.errors import UserError
+from lib.faces.download import LANDMARKER, model_path
 from lib.losses.syncnet import contrastive, cosine_bce, sync_metrics
 from lib.mel import sync_mel
 from lib.models.sync_input import FrameStacker
@@ -17,7 +18,9 @@ from lib.models.syncnet import build_syncnet
 from lib.schemas.syncnet import SyncLossConfig, SyncNetConfig
 from lib.weights import read_weights
 from tests import jobs
+from tests.test_media import SENTENCE
 from tools.demo.faces import FPS, RATE, talking_face
+from tools.score_sync import Scorer
 
 pytestmark = pytest.mark.xdist_group("syncnet")
 LEARN = "run.max_train_steps=150", "run.validation_steps=150", "ckpt.save_ckpt_steps=150"
@@ -63,6 +66,16 @@ def test_score_sync_finds_planted_shifts_and_names_what_it_cannot_score(learned,
     found = {row["path"]: row["offset_frames"] for row in map(json.loads, done.stdout.splitlines())}
     assert found == {str(path): shift for path, shift in shifts.items()}
     assert plot.exists()
+
+
+def test_a_raw_video_scores_as_its_prepared_clip_does(shared, learned, tmp_path):
+    models, export = shared / "models", learned / "export"
+    jobs.tool("prepare_faces", shared / SENTENCE, tmp_path, "--models", models, "--workers", 1)
+    (clip,) = tmp_path.glob("*.mp4")
+    raw = Scorer(export, model_path(LANDMARKER, models)).curve(shared / SENTENCE)
+    prepared = Scorer(export, None).curve(clip)
+    errors = [np.abs(np.roll(raw, shift) - prepared)[1:-1].mean() for shift in (-1, 0, 1)]
+    assert np.argmin(errors) == 1 and errors[1] < 0.2 * prepared.std()
 
 
 def test_losses_match_slow_versions():

@@ -19,7 +19,7 @@ from lib import media
 from lib.config import require
 from lib.errors import BadFile
 from lib.files import find_files
-from lib.losses.audio import audio_losses
+from lib.losses.audio import audio_scores
 from lib.models.codec_formats import load_codec
 from lib.plotting import chart
 
@@ -33,8 +33,8 @@ _model = functools.cache(load_codec)
 
 def _scores(rebuilt: Tensor, wave: Tensor, rate: int) -> list[float]:
     rebuilt = F.pad(rebuilt, (0, wave.shape[-1] - rebuilt.shape[-1]))
-    losses = audio_losses(rebuilt, wave, rate, ("si_snr", "mel"))
-    scores = [-losses["si_snr"].item(), losses["mel"].item()]
+    found = audio_scores(rebuilt, wave, rate)
+    scores = [found.get("si_snr", np.nan), found["mel"]]
     if HAS_STOI:
         from pystoi import stoi
 

@@ -2,8 +2,8 @@
 
     python -m tools.score_sync runs/syncnet-small/export talk.mp4 more_videos/ > scores.jsonl
 
-Prints a JSON line a video: path, offset_frames (positive: the sound is late) and confidence.
-Videos that cannot be scored are named on stderr, and the exit status is then 1.
+Prints a JSON line a video: path, offset_frames (at 25 fps; positive: the sound is late) and
+confidence. Videos that cannot be scored are named on stderr, and the exit status is then 1.
 """
 
 import itertools
@@ -29,6 +29,7 @@ from lib.losses.syncnet import MAX_OFFSET
 from lib.models.sync_input import FrameStacker
 from lib.models.syncnet import build_syncnet
 from lib.plotting import chart
+from lib.preparation import FPS
 from lib.schemas.syncnet import SyncNetConfig
 from lib.weights import load_weights, read_export
 
@@ -94,11 +95,11 @@ class Scorer:
         return sums / np.where(pairs >= pairs.max() / 2, pairs, np.nan)
 
 
-def plot_curves(curves: dict[Path, np.ndarray], path: Path) -> None:
+def plot_curves(offsets: np.ndarray, curves: dict[Path, np.ndarray], path: Path) -> None:
     with chart(path, 1, 1, (8, 4.5)) as axes:
         axis = axes[0, 0]
         shown = list(curves)[:MAX_PLOTTED]
-        lines = [axis.plot(OFFSETS, curves[video])[0] for video in shown]
+        lines = [axis.plot(offsets, curves[video])[0] for video in shown]
         axis.set(xlabel="offset in frames (positive: the sound is late)", ylabel="mean cosine")
         axis.legend(lines, map(str, shown), fontsize="x-small")
 
@@ -118,6 +119,7 @@ def main() -> None:
     for given in args.videos:
         videos += map(Path, find_files(given, media.VIDEO_SUFFIXES)) if given.is_dir() else [given]
     scorer = Scorer(args.export, None if args.cropped else model_path(LANDMARKER, args.models))
+    offsets = OFFSETS * FPS / scorer.cfg.data.video_fps  # prepare_faces shifts by these frames
     curves, skipped = {}, 0
     for video in videos:
         try:
@@ -126,12 +128,12 @@ def main() -> None:
             print(f"Skipping {video}: {error.reason}", file=sys.stderr)
             skipped += 1
             continue
-        offset = int(OFFSETS[np.nanargmax(curve)])
+        offset = round(offsets[np.nanargmax(curve)])
         confidence = round(float(np.nanmax(curve) - np.nanmedian(curve)), 4)
         score = {"path": str(video), "offset_frames": offset, "confidence": confidence}
         print(json.dumps(score), flush=True)
     if args.plot and curves:
-        plot_curves(curves, args.plot)
+        plot_curves(offsets, curves, args.plot)
     if skipped:
         raise UserError(f"{skipped} of {len(videos)} videos could not be scored")
 

@@ -53,7 +53,8 @@ class _Clips(FileDataset):
         frames = media.count_frames(path, self.cfg.video_fps)
         needed = self.cfg.num_frames + MIN_NEGATIVE_GAP * (windows - 1)
         if frames < needed:
-            raise BadFile(path, f"has {frames} frames, and {windows} windows need {needed}")
+            reason = f"has {frames} frames, and {windows} windows need {needed}"
+            raise BadFile(path, f"{reason} (data.windows_per_clip, data.num_frames)")
         return frames - self.cfg.num_frames + 1
 
     def read(self, path: str, starts: np.ndarray, sound_starts: np.ndarray, room: int) -> Item:

@@ -94,7 +94,6 @@ def write_clip(
             version=FORMAT_VERSION,
             shapes=shapes,
             poses=poses,
-            camera=CAMERA,
             triangles=triangles.astype(np.int16),
         )
     return [video, overlay, track]

@@ -39,6 +39,15 @@ def si_snr(rebuilt: Tensor, original: Tensor) -> Tensor:
     return 10 * ratio.log10().mean()
 
 
+def audio_scores(rebuilt: Tensor, original: Tensor, rate: int) -> dict[str, float]:
+    """Of one file. SI-SNR means nothing for a silent channel, so a silent file has none."""
+    scores = {"mel": audio_losses(rebuilt, original, rate, ["mel"])["mel"].item()}
+    heard = original.amax(-1) > original.amin(-1)
+    if heard.any():
+        scores["si_snr"] = si_snr(rebuilt[heard], original[heard]).item()
+    return scores
+
+
 def _multi_resolution_stft(rebuilt: Tensor, original: Tensor) -> Tensor:
     """Spectral convergence plus the L1 distance of log magnitudes."""
     terms = []

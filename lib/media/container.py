@@ -10,10 +10,11 @@ from typing import Any
 import av
 from av.container import InputContainer, OutputContainer
 
-from lib.errors import BadFile
+from lib.errors import BadFile, Unreadable
 from lib.files import atomic_file
 
 MAX_PIXELS = 250_000_000
+MAX_BAD_PACKETS = 25  # in a row
 
 
 @contextmanager
@@ -21,11 +22,12 @@ def open_input(path: Path | str) -> Iterator[InputContainer]:
     try:
         # An absolute path, or FFmpeg would take "take:1.mp4" for a protocol.
         # And no patterns, or it would take "100%d.jpg" for a numbered series.
-        name, options = os.path.abspath(path), {"pattern_type": "none"}
+        # Without fastseek, a seek in an MP3 reads all that comes before.
+        name, options = os.path.abspath(path), {"pattern_type": "none", "fflags": "+fastseek"}
         with av.open(name, container_options=options, metadata_errors="replace") as container:
             yield container
     except av.FFmpegError as error:
-        raise BadFile(path, f"cannot be read ({error.strerror})") from None
+        raise Unreadable(path, f"cannot be read ({error.strerror})") from None
 
 
 def video_stream(container: InputContainer) -> av.VideoStream:
@@ -61,16 +63,37 @@ def duration(container: InputContainer, stream: Any) -> float:
     return float(end * stream.time_base) - start_time(stream)
 
 
+def _decode(container: InputContainer, stream: Any) -> Iterator[Any]:
+    """As players do, it passes over a few bad packets, such as a tag inside an MP3."""
+    bad_in_a_row = 0
+    for packet in container.demux(stream):
+        try:
+            frames, bad_in_a_row = packet.decode(), 0
+        except av.InvalidDataError:
+            frames, bad_in_a_row = [], bad_in_a_row + 1
+            if bad_in_a_row > MAX_BAD_PACKETS:
+                raise
+        for frame in frames:
+            if container.format.name == "avi" and stream.type == "video":
+                # AVI stores only decoding times, and FFmpeg's guesses for B-frames are wrong.
+                delay = stream.codec_context.reorder_depth
+                frame.pts = None if frame.dts is None else frame.dts - delay
+            yield frame
+
+
 def decode_from(container: InputContainer, stream: Any, time: float) -> Iterator[Any]:
     """Decoded frames, beginning at or before `time` on the container's clock."""
     if time <= start_time(stream):
-        return container.decode(stream)
+        return _decode(container, stream)
     # Formats without an index, such as MPEG-TS, can land late; then try further back.
     for back in (0, 1, 4, 16, 64):
-        container.seek(int((time - back) / stream.time_base), stream=stream)
-        frames = container.decode(stream)
+        target = max(time - back, start_time(stream))
+        container.seek(int(target / stream.time_base), stream=stream)
+        frames = _decode(container, stream)
         first = next(frames, None)
-        if first is not None and (first.time <= time or time - back <= start_time(stream)):
+        if first is None or first.pts is None:
+            continue
+        if first.time <= time or target == start_time(stream):
             return itertools.chain([first], frames)
     raise BadFile(container.name, f"holds nothing at {time:.1f} s; it may be cut short")
 

@@ -23,11 +23,20 @@ from lib.media.container import (
 )
 from lib.media.sound import encode_sound
 
+# A browser's recording states no frame rate, and FFmpeg then reports the rate of its clock.
+CLOCK_RATE = 1000
+
 
 def frame_rate(path: Path | str) -> float:
     with open_input(path) as container:
         stream = video_stream(container)
-        return float(stream.guessed_rate or stream.average_rate or 25)
+        rate = float(stream.guessed_rate or stream.average_rate or 25)
+        if rate < CLOCK_RATE:
+            return rate
+        packets = itertools.islice(container.demux(stream), 100)
+        times = [packet.pts for packet in packets if packet.pts is not None]
+        span = float(np.ptp(times or [0]) * stream.time_base)
+        return (len(times) - 1) / span if span else 25
 
 
 def count_frames(path: Path | str, fps: float) -> int:

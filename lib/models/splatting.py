@@ -4,6 +4,7 @@ import fcntl
 import functools
 import importlib.util
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,7 +26,11 @@ def _gsplat_works() -> bool:
         return False
     with open(Path(tempfile.gettempdir(), f"quintet-gsplat-{os.getuid()}.lock"), "a") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)  # ranks that compiled at once would spoil one build
-        from gsplat.cuda._backend import _C
+        try:
+            from gsplat.cuda._backend import _C
+        except (ImportError, OSError, RuntimeError) as error:
+            print(f"gsplat did not build: {str(error)[-500:]}", file=sys.stderr)
+            return False
     return _C is not None
 
 
