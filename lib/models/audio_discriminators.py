@@ -37,7 +37,8 @@ class SpectrumJudge(_Judge):
 
     def forward(self, wave: Tensor) -> Verdict:
         spectrum = torch.view_as_real(normalised_stft(wave, self.n_fft))
-        return self.judge(rearrange(spectrum, "b c f t part -> b (part c) t f"))
+        # Contiguous, so that run.channels_last picks the layout, and not the FFT.
+        return self.judge(rearrange(spectrum, "b c f t part -> b (part c) t f").contiguous())
 
 
 class ScaleJudge(_Judge):
