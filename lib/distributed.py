@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -37,9 +39,28 @@ def backend_for(device: torch.device) -> str:
 
 def rendezvous() -> dict[str, Any]:
     """init_process_group's arguments: torchrun's group, or a group of one that needs no port."""
-    if "RANK" in os.environ:
-        return {}
-    return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    if "RANK" not in os.environ:
+        return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    return {"store": unused_part(store, rank, world_size), "rank": rank, "world_size": world_size}
+
+
+def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+    """torchrun keeps its store over a restart, and ranks would dial the dead ones' addresses.
+
+    Nodes count restarts differently, so rank 0 names this attempt, in answer to a question
+    that no earlier attempt asked.
+    """
+    attempt = secrets.token_hex(8)
+    if rank > 0:
+        store.set(f"question/{rank}", attempt)
+        attempt = store.get(f"answer/{attempt}").decode()
+        store.add(f"heard/{attempt}", 1)
+    while rank == 0 and store.add(f"heard/{attempt}", 0) < world_size - 1:
+        for other in range(1, world_size):
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", attempt)
+        time.sleep(0.02)
+    return dist.PrefixStore(attempt, store)
 
 
 def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, bool]:

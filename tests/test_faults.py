@@ -4,9 +4,12 @@ import json
 import random
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
+from lib.distributed import unused_part
 from tests import jobs
 from tests.jobs import STEPS, metrics, saved_steps
 
@@ -75,6 +78,20 @@ def test_two_nodes_recover_from_a_killed_rank_by_themselves(trainers, tmp_path, 
         jobs.kill(pid for node in nodes if node.poll() is None for pid in jobs.family(node.pid))
     jobs.assert_same_state(folder, trainer.unbroken, STEPS)
     assert metrics(folder, "step") == list(range(1, STEPS + 1))
+
+
+def test_a_restart_never_reads_what_the_last_attempt_stored():
+    store = dist.HashStore()
+
+    def join(rank, attempt, late):
+        time.sleep(0.1 * (rank == late))
+        part = unused_part(store, rank, 3)
+        part.set(f"address/{rank}", str(attempt))
+        return [int(part.get(f"address/{other}")) for other in range(3)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for attempt, late in enumerate((0, 1, 2, 0)):
+            assert list(pool.map(join, range(3), [attempt] * 3, [late] * 3)) == [[attempt] * 3] * 3
 
 
 @scripts(QUICK)
