@@ -17,7 +17,8 @@ VAE_STEPS_PER_FILE = 5
 
 def moving_ball(rng: np.random.Generator) -> tuple[np.ndarray, str]:
     colour, direction = rng.choice(list(COLOURS)), rng.choice(list(DIRECTIONS))
-    travel = np.linspace(-8, 8, FRAMES)[:, None] * DIRECTIONS[direction]
+    # From the middle: a demo is too short to tell a path across from the same path backwards.
+    travel = np.linspace(0, 9, FRAMES)[:, None] * DIRECTIONS[direction]
     centres = SIZE / 2 + rng.uniform(-2, 2, 2) + travel  # [frames, xy]
     y, x = np.mgrid[:SIZE, :SIZE]
     distances = np.hypot(x - centres[:, 0, None, None], y - centres[:, 1, None, None])
