@@ -53,6 +53,13 @@ def test_it_learns_sync_and_stays_at_chance_with_sound_shuffled(trainers, learne
     assert abs(control["val/accuracy"] - 0.5) < 0.06 and abs(control["val/auc"] - 0.5) < 0.08
 
 
+def test_a_model_that_knows_sync_does_well_by_the_original_loss(trainers, learned, tmp_path):
+    """From a random start that loss stays at 0.69 for long, as it would with wrong labels."""
+    settings = f"ckpt.init_from={learned}/export", "loss.kind=cosine_bce", "run.max_train_steps=10"
+    trainers("syncnet").train(tmp_path, *settings, "data.batch_size=16")
+    assert np.mean(jobs.metrics(tmp_path, "train/loss")) < 0.55
+
+
 def test_score_sync_finds_planted_shifts_and_names_what_it_cannot_score(learned, tmp_path):
     frames, sound = talking_face(np.random.default_rng(99))
     shifts = {tmp_path / f"shift ${shift}$.mp4": shift for shift in (-6, 0, 4)}
