@@ -4,7 +4,7 @@ BIN := .venv/bin
 # One rank a GPU, or two on the CPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: setup demo test soak
+.PHONY: setup demo test test-quick soak
 
 setup: .venv/installed
 
@@ -22,6 +22,9 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-quick: setup
+	$(BIN)/pytest -n 2 tests/unit
 
 soak: setup
 	$(BIN)/pytest -m soak --durations=0

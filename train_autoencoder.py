@@ -1,9 +1,9 @@
-"""Train a mel autoencoder (after Amphion): log-mel pictures to a small Gaussian latent, and back.
+"""Train a mel autoencoder (after Amphion): log-mel images to a small Gaussian latent, and back.
 
     torchrun --nproc_per_node 2 train_autoencoder.py --config_path configs/autoencoder/small.yaml
     torchrun --nproc_per_node 8 train_autoencoder.py --config_path configs/autoencoder/4x5x39.yaml
 
-Data: data.train_data_dir and data.val_data_dir are folders of sound files, or of .npy mels
+Data: data.train_data_dir and data.val_data_dir are folders of audio files, or of .npy mels
 [bands, frames]. Run the same command again to resume.
 See docs/autoencoder.md.
 """
@@ -19,25 +19,25 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lib import distributed, media
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
-from lib.datasets.base import StepBatches, loader_options, shown_items, to_device, validation_items
-from lib.datasets.mels import TrainCrops, ValMels, batch_mels, masked_mean
-from lib.distributed import count_parameters, derive_seed, place, say
-from lib.errors import run_main
-from lib.losses.adversarial import AdaptiveWeight, carry, hinge
-from lib.metrics import MetricsLog, validation_means
-from lib.models.autoencoder import (
-    MelAutoencoder,
-    export_autoencoder,
-    init_autoencoder,
-    kl_divergence,
-    scaled,
+from lib.datasets.autoencoder import TrainCrops, ValMels, batch_mels, fixed_mels
+from lib.datasets.base import (
+    ResumableBatchSampler,
+    loader_options,
+    shown_items,
+    to_device,
+    validation_items,
 )
-from lib.models.patch_discriminator import PatchDiscriminator
-from lib.models.vocoder import Vocoder
+from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
+from lib.errors import run_main
+from lib.metrics import MetricsLog, validation_means
+from lib.models.autoencoder.formats import export_autoencoder, init_autoencoder
+from lib.models.autoencoder.losses import kl_divergence, masked_mean
+from lib.models.autoencoder.model import MelAutoencoder, scaled
+from lib.models.autoencoder.vocoder import Vocoder
+from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
 from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr
 from lib.plotting import plot_spectrograms
 from lib.schemas.autoencoder import AutoencoderConfig
-from lib.stop import StopSignal
 from lib.weights import load_weights, read_weights
 
 FRAMES_SHOWN = 400
@@ -47,32 +47,36 @@ def main() -> None:
     cfg = load_config(AutoencoderConfig, __doc__)
     device = distributed.find_device(cfg.run.device)
     dist.init_process_group(distributed.backend_for(device), **distributed.rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    dtype, exact = distributed.set_numerics(cfg.run, device)
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    dtype, deterministic = distributed.set_numerics(cfg.run, device)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     accumulation = cfg.data.gradient_accumulation_steps
     global_batch = cfg.data.batch_size * accumulation * world_size
     folder = Path(cfg.data.train_output_dir)
 
     # Data
-    train_set, val_set = TrainCrops(cfg, global_batch), ValMels(cfg)
+    train_set = TrainCrops(cfg, global_batch)
+    val_set = ValMels(cfg)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
-    batches = StepBatches(sampler, cfg.data.batch_size, accumulation)
+    batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
-    say(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
-    say(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
+    print0(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
+    print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers
     vocoder = Vocoder(cfg.vocoder, cfg.mel, device)
     torch.manual_seed(cfg.run.seed)
-    model = place(MelAutoencoder(cfg), cfg.run, device)
+    model = prepare_model(MelAutoencoder(cfg), cfg.run, device)
     d_cfg = cfg.discriminator
-    discriminator = place(PatchDiscriminator(d_cfg, 1), cfg.run, device)
+    discriminator = prepare_model(PatchDiscriminator(d_cfg, 1), cfg.run, device)
     adaptive = AdaptiveWeight().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
     d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    say(f"Autoencoder: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
+    print0(
+        f"Autoencoder: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}"
+    )
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
@@ -83,8 +87,8 @@ def main() -> None:
         init_autoencoder(model, source, cfg.ckpt.init_may_differ)
     if start < d_cfg.start_step and (source := d_cfg.init_from):
         load_weights(discriminator, read_weights(source, "discriminator"), source)
-    ddp = DDP(model, **distributed.ddp_options(exact))
-    d_ddp = DDP(discriminator, **distributed.ddp_options(exact))
+    ddp = DDP(model, **distributed.ddp_options(deterministic))
+    d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
     if cfg.run.compile:
         for block in model.blocks():  # not the last layer, which has side gradients taken
             block.compile(dynamic=False)
@@ -98,7 +102,8 @@ def main() -> None:
         lr = lr_at(step, cfg.optimizer)
         set_lr(optimizer, lr)
         set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
-        d_learns, ramp = d_cfg.learns_at(step), d_cfg.ramp_at(step)
+        update_d = d_cfg.learns_at(step)
+        adv_scale = d_cfg.ramp_at(step)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
@@ -106,24 +111,27 @@ def main() -> None:
             d_ddp.require_backward_grad_sync = micro_step == accumulation
             mel, mask = batch_mels(batch, cfg.mel)  # [B, 1, bands, T], [B, 1, 1, T]
             with autocast:
-                rebuilt, kl, logvar = ddp(mel, batch["noise"])
-            rebuilt = rebuilt.where(mask, mel)  # nor may the discriminator see it in the padding
-            l1, kl = masked_mean((rebuilt - mel).abs(), mask), masked_mean(kl, mask)
+                recon, kl, logvar = ddp(mel, batch["noise"])
+            recon = recon.where(mask, mel)  # nor may the discriminator see it in the padding
+            l1 = masked_mean((recon - mel).abs(), mask)
+            kl = masked_mean(kl, mask)
             nll = l1 / logvar.exp() + logvar
             objective = loss = nll + cfg.loss.kl_weight * kl
-            if d_learns or ramp:
-                copy = rebuilt.detach().requires_grad_()  # the discriminator's loss stops here
+            if update_d or adv_scale:
+                detached = recon.detach().requires_grad_()  # the discriminator's loss stops here
                 with autocast:
-                    real, fake = (d_ddp if d_learns else discriminator)(scaled(mel), scaled(copy))
+                    real, fake = (d_ddp if update_d else discriminator)(
+                        scaled(mel), scaled(detached)
+                    )
                 d_loss = masked_mean(hinge(real, fake), mask) / 2
-            if ramp:
+            if adv_scale:
                 adv = -masked_mean(fake, mask)
-                carried = carry(adv, copy, rebuilt, scaler)
-                adaptive.measure(nll, carried, model.vae.decoder.conv_out.weight, scaler)
-                objective = loss + ramp * d_cfg.weight * adaptive.value * carried
+                surrogate = surrogate_loss(adv, detached, recon, scaler)
+                adaptive.measure(nll, surrogate, model.vae.decoder.conv_out.weight, scaler)
+                objective = loss + adv_scale * d_cfg.weight * adaptive.value * surrogate
                 log.add(adv=adv, adaptive_weight=adaptive.value.clone())
             scaler.scale(objective / accumulation).backward()
-            if d_learns:
+            if update_d:
                 scaler.scale(d_loss / accumulation).backward()
                 log.add(d_loss=d_loss)
             log.add(loss=loss, l1=l1, kl=kl)
@@ -131,19 +139,19 @@ def main() -> None:
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.optimizer.max_grad_norm)
         d_norm = torch.zeros_like(grad_norm)
-        if d_learns:
+        if update_d:
             scaler.unscale_(d_optimizer)
             limit = d_cfg.optimizer.max_grad_norm
             d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
             log.add(d_grad_norm=d_norm)
-        finite = guard.screen(grad_norm + d_norm)
+        finite = guard.allows_step(grad_norm + d_norm)
         scaler.step(optimizer)
-        if d_learns:
+        if update_d:
             scaler.step(d_optimizer)
         scaler.update()
         optimizer.zero_grad()
         d_optimizer.zero_grad()
-        if ramp:
+        if adv_scale:
             adaptive.update(finite)
         log.add(grad_norm=grad_norm)
 
@@ -151,16 +159,16 @@ def main() -> None:
         validating = step % cfg.run.validation_steps == 0 or last
         row: dict[str, float] = {}
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.window(step) | guard.report() | {"train/lr": lr}
+            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
         if validating:
-            with distributed.passing_shapes():
+            with distributed.eager_mode():
                 row |= validate(model, vocoder, val_set, cfg, device, step)
-                scaling_factor = model.scaling_factor(train_set, device)
-            checkpoints.note_error(step, row["val/l1"])
+                scaling_factor = model.scaling_factor(fixed_mels(train_set))
+            checkpoints.update_best(step, row["val/l1"])
             if rank == 0:
                 export_autoencoder(folder / "export", model, scaling_factor)
         log.write(step, row)
-        stopping = stop.agreed()
+        stopping = stop.should_stop()
         if (
             step % cfg.ckpt.save_ckpt_steps == 0
             or step == checkpoints.best_step
@@ -185,28 +193,29 @@ def validate(
     step: int,
 ) -> dict[str, float]:
     """Rebuilds each whole file from its posterior mean, in fp32 as the export's users will."""
-    samples, scores = Path(cfg.data.train_output_dir, "samples", f"step-{step}"), {}
-    for number, item in validation_items(val_set, cfg.data, device):
+    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
+    scores = {}
+    for index, item in validation_items(val_set, cfg.data, device):
         mel = item["mel"][None]
         mean, logvar = torch.cat(list(model.encode_long([mel])), -1)
-        rebuilt = torch.cat(list(model.decode_long([mean])), -1)[..., : mel.shape[-1]]
-        scores[number] = {
-            "l1": (rebuilt - mel).abs().mean().item(),
+        recon = torch.cat(list(model.decode_long([mean])), -1)[..., : mel.shape[-1]]
+        scores[index] = {
+            "l1": (recon - mel).abs().mean().item(),
             "kl": kl_divergence(mean, logvar).mean().item(),
             "latent_std": mean.std().item(),
         }
 
-        if number in shown_items(val_set, cfg.data):
+        if index in shown_items(val_set, cfg.data):
             shown = {
                 "original": mel[0, 0, :, :FRAMES_SHOWN],
-                "rebuilt": rebuilt[0, 0, :, :FRAMES_SHOWN],
+                "reconstructed": recon[0, 0, :, :FRAMES_SHOWN],
             }
             for name, part in shown.items():
-                path = samples / f"{number}-{name}.wav"
-                media.write_sound(path, vocoder([part]), cfg.mel.sample_rate, 1)
-            shown["difference"] = shown["rebuilt"] - shown["original"]
-            pictures = {name: part.cpu().numpy() for name, part in shown.items()}
-            plot_spectrograms(pictures, samples / f"{number}.png")
+                path = samples / f"{index}-{name}.wav"
+                media.write_audio(path, vocoder([part]), cfg.mel.sample_rate, 1)
+            shown["difference"] = shown["reconstructed"] - shown["original"]
+            images = {name: part.cpu().numpy() for name, part in shown.items()}
+            plot_spectrograms(images, samples / f"{index}.png")
     return validation_means(scores)
 
 

@@ -1,9 +1,9 @@
-"""Train a neural audio codec (after EnCodec): sound to a few kbit/s of codes, and back.
+"""Train a neural audio codec (after EnCodec): audio to a few kbit/s of codes, and back.
 
     torchrun --nproc_per_node 2 train_codec.py --config_path configs/codec/small.yaml
     torchrun --nproc_per_node 8 train_codec.py --config_path configs/codec/causal_24khz.yaml
 
-Data: data.train_data_dir and data.val_data_dir are folders of sound files, at any rate and with
+Data: data.train_data_dir and data.val_data_dir are folders of audio files, at any rate and with
 any number of channels. Run the same command again to resume.
 See docs/codec.md.
 """
@@ -21,21 +21,26 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lib import distributed, media
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
-from lib.datasets.audio import TrainSegments, ValSounds
-from lib.datasets.base import StepBatches, loader_options, shown_items, to_device, validation_items
-from lib.distributed import count_parameters, derive_seed, place, say
+from lib.datasets.base import (
+    ResumableBatchSampler,
+    loader_options,
+    shown_items,
+    to_device,
+    validation_items,
+)
+from lib.datasets.codec import TrainSegments, ValAudio
+from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
 from lib.errors import run_main
-from lib.losses.adversarial import verdict_losses
-from lib.losses.audio import audio_losses, audio_scores, log_power, mel_power
-from lib.losses.balancer import Balancer
 from lib.metrics import MetricsLog, validation_means
-from lib.models.audio_discriminators import AudioDiscriminator
-from lib.models.codec import Codec
-from lib.models.codec_formats import export_codec, init_codec
+from lib.models.codec.balancer import Balancer
+from lib.models.codec.discriminators import AudioDiscriminator
+from lib.models.codec.formats import export_codec, init_codec
+from lib.models.codec.losses import audio_losses, audio_scores, log_power, mel_power
+from lib.models.codec.model import Codec
+from lib.models.gan import gan_losses
 from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr, update_ema
 from lib.plotting import plot_spectrograms
 from lib.schemas.codec import CodecConfig
-from lib.stop import StopSignal
 from lib.weights import load_weights, read_weights
 
 
@@ -43,20 +48,22 @@ def main() -> None:
     cfg = load_config(CodecConfig, __doc__)
     device = distributed.find_device(cfg.run.device)
     dist.init_process_group(distributed.backend_for(device), **distributed.rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    dtype, exact = distributed.set_numerics(cfg.run, device)
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    dtype, deterministic = distributed.set_numerics(cfg.run, device)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     accumulation = cfg.data.gradient_accumulation_steps
     global_batch = cfg.data.batch_size * accumulation * world_size
     folder = Path(cfg.data.train_output_dir)
 
     # Data
-    train_set, val_set = TrainSegments(cfg, global_batch), ValSounds(cfg)
+    train_set = TrainSegments(cfg, global_batch)
+    val_set = ValAudio(cfg)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
-    batches = StepBatches(sampler, cfg.data.batch_size, accumulation)
+    batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
-    say(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
-    say(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
+    print0(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
+    print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers
     torch.manual_seed(cfg.run.seed)
@@ -64,12 +71,12 @@ def main() -> None:
     ema = deepcopy(model).eval().requires_grad_(False)
     ema.quantizer = model.quantizer  # the codebooks are running means already
     d_cfg = cfg.discriminator
-    discriminator = place(AudioDiscriminator(d_cfg, cfg.model.channels), cfg.run, device)
+    discriminator = prepare_model(AudioDiscriminator(d_cfg, cfg.model.channels), cfg.run, device)
     balancer = Balancer(list(asdict(cfg.loss)), cfg.balancer.decay).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
     d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    say(f"Codec: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
+    print0(f"Codec: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
@@ -81,9 +88,9 @@ def main() -> None:
         ema.load_state_dict(model.state_dict())
     if start < d_cfg.start_step and (source := d_cfg.init_from):
         load_weights(discriminator, read_weights(source, "discriminator"), source)
-    ddp = DDP(model, **distributed.ddp_options(exact))
+    ddp = DDP(model, **distributed.ddp_options(deterministic))
     ddp.broadcast_buffers = False  # the codebooks stay equal by summing their statistics
-    d_ddp = DDP(discriminator, **distributed.ddp_options(exact))
+    d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
     if cfg.run.compile:
         for part in (*model.encoder.convolutions, *model.decoder.convolutions):  # not the LSTMs
             part.compile()
@@ -97,14 +104,18 @@ def main() -> None:
         lr = lr_at(step, cfg.optimizer)
         set_lr(optimizer, lr)
         set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
-        d_learns, ramp = d_cfg.learns_at(step), d_cfg.ramp_at(step)
-        weights = asdict(cfg.loss) | {"adv": ramp * cfg.loss.adv, "feat": ramp * cfg.loss.feat}
+        update_d = d_cfg.learns_at(step)
+        adv_scale = d_cfg.ramp_at(step)
+        weights = asdict(cfg.loss) | {
+            "adv": adv_scale * cfg.loss.adv,
+            "feat": adv_scale * cfg.loss.feat,
+        }
         # A loss without weight is only logged, so only a log step computes it.
         wanted = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
         quantizing = step >= cfg.quantizer.start_step
-        if step == cfg.quantizer.start_step:
-            with distributed.passing_shapes():
-                model.start_codebooks(train_set, cfg.segment_samples)
+        if step == cfg.quantizer.start_step and not model.quantizer.started:
+            with distributed.eager_mode():
+                model.kmeans_init(train_set.kmeans_segments())
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
@@ -112,19 +123,19 @@ def main() -> None:
             d_ddp.require_backward_grad_sync = micro_step == accumulation
             wave = batch["wave"]  # [B, channels, samples]
             with autocast:
-                rebuilt, commitment = ddp(wave, batch["codebooks"] if quantizing else None)
-            copy = rebuilt.detach().requires_grad_()  # losses stop here; the balancer goes on
-            losses = audio_losses(copy, wave, cfg.model.sample_rate, wanted)
-            if d_learns or ramp:
+                recon, commitment = ddp(wave, batch["codebooks"] if quantizing else None)
+            detached = recon.detach().requires_grad_()  # losses stop here; the balancer goes on
+            losses = audio_losses(detached, wave, cfg.model.sample_rate, wanted)
+            if update_d or adv_scale:
                 with autocast:
-                    verdicts = (d_ddp if d_learns else discriminator)(wave, copy)
-                d_loss, adversarial = verdict_losses(*verdicts)
+                    d_outputs = (d_ddp if update_d else discriminator)(wave, detached)
+                d_loss, adversarial = gan_losses(*d_outputs)
                 losses |= adversarial
-            balanced, shares = balancer(losses, weights, copy, rebuilt, scaler)
+            balanced, shares = balancer(losses, weights, detached, recon, scaler)
             scaler.scale(
                 (balanced + cfg.balancer.commitment * commitment) / accumulation
             ).backward()
-            if d_learns:
+            if update_d:
                 scaler.scale(d_loss / accumulation).backward()
                 log.add(d_loss=d_loss)
             loss = torch.stack([weights[name] * value for name, value in losses.items()]).sum()
@@ -134,14 +145,14 @@ def main() -> None:
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.optimizer.max_grad_norm)
         d_norm = torch.zeros_like(grad_norm)
-        if d_learns:
+        if update_d:
             scaler.unscale_(d_optimizer)
             limit = d_cfg.optimizer.max_grad_norm
             d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
             log.add(d_grad_norm=d_norm)
-        finite = guard.screen(grad_norm + d_norm)
+        finite = guard.allows_step(grad_norm + d_norm)
         scaler.step(optimizer)
-        if d_learns:
+        if update_d:
             scaler.step(d_optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -157,16 +168,17 @@ def main() -> None:
         validating = step % cfg.run.validation_steps == 0 or last
         row: dict[str, float] = {}
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.window(step) | guard.report() | {"train/lr": lr}
+            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
         if validating:
-            with distributed.passing_shapes():
-                ema.start_codebooks(train_set, cfg.segment_samples)  # if training has yet to
+            with distributed.eager_mode():
+                if not ema.quantizer.started:
+                    ema.kmeans_init(train_set.kmeans_segments())
                 row |= validate(ema, val_set, cfg, device, step)
-            checkpoints.note_error(step, row[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
+            checkpoints.update_best(step, row[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
             if rank == 0:
                 export_codec(folder / "export", cfg, ema)
         log.write(step, row)
-        stopping = stop.agreed()
+        stopping = stop.should_stop()
         if (
             step % cfg.ckpt.save_ckpt_steps == 0
             or step == checkpoints.best_step
@@ -183,33 +195,32 @@ def main() -> None:
 
 @torch.no_grad()
 def validate(
-    model: Codec, val_set: ValSounds, cfg: CodecConfig, device: torch.device, step: int
+    model: Codec, val_set: ValAudio, cfg: CodecConfig, device: torch.device, step: int
 ) -> dict[str, float]:
-    """Codes each file at every bit rate, in fp32 as the export's users will."""
-    rate, samples = (
-        cfg.model.sample_rate,
-        Path(cfg.data.train_output_dir, "samples", f"step-{step}"),
-    )
+    """Codes each file at every bitrate, in fp32 as the export's users will."""
+    rate = cfg.model.sample_rate
+    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
     used = torch.zeros_like(model.quantizer.usage)  # [codebooks, size]
     scores: dict[int, dict[str, float]] = {}
-    for number, item in validation_items(val_set, cfg.data, device):
+    for index, item in validation_items(val_set, cfg.data, device):
         wave = item["wave"][None]
         codes = model.quantizer.encode(model.encoder(wave))
         used.scatter_(1, codes[0], 1)
-        scores[number], sounds = {}, {"original": wave}
+        scores[index] = {}
+        waves = {"original": wave}
         for kbps in cfg.model.bandwidths:
             latent = model.quantizer.decode(codes[:, : cfg.model.codebooks_at(kbps)])
-            rebuilt = sounds[f"{kbps:g}kbps"] = model.decoder(latent)[..., : wave.shape[-1]]
-            for name, score in audio_scores(rebuilt, wave, rate).items():
-                scores[number][f"{name}_{kbps:g}kbps"] = score
+            recon = waves[f"{kbps:g}kbps"] = model.decoder(latent)[..., : wave.shape[-1]]
+            for name, score in audio_scores(recon, wave, rate).items():
+                scores[index][f"{name}_{kbps:g}kbps"] = score
 
-        if number in shown_items(val_set, cfg.data):
-            pictures = {}
-            for name, sound in sounds.items():
-                path = samples / f"{number}-{name}.wav"
-                media.write_sound(path, [sound[0].cpu().numpy()], rate, cfg.model.channels)
-                pictures[name] = log_power(mel_power(sound, rate))[0, 0].cpu().numpy()
-            plot_spectrograms(pictures, samples / f"{number}.png")
+        if index in shown_items(val_set, cfg.data):
+            images = {}
+            for name, audio in waves.items():
+                path = samples / f"{index}-{name}.wav"
+                media.write_audio(path, [audio[0].cpu().numpy()], rate, cfg.model.channels)
+                images[name] = log_power(mel_power(audio, rate))[0, 0].cpu().numpy()
+            plot_spectrograms(images, samples / f"{index}.png")
     dist.all_reduce(used, dist.ReduceOp.MAX)
     return validation_means(scores) | {"val/codebook_usage": used.mean().item()}
 

@@ -12,13 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lib.config import FREE, require, to_yaml, walk
-from lib.distributed import gather, say
-from lib.errors import BadFile, UserError
-from lib.files import atomic_file
-from lib.schemas.common import Config
-from lib.sharding import is_sharded, shard_like, whole
-from lib.weights import load_weights, read_file
+from .config import FREE, to_yaml, walk
+from .distributed import gather, print0
+from .errors import BadFile, UserError, require
+from .files import atomic_file
+from .schemas.common import Config
+from .weights import full_state_dict, is_sharded, load_weights, read_file, shard_like
 
 FORMAT_VERSION = 1
 
@@ -27,7 +26,8 @@ def steps_to_keep(steps: Collection[int], last: int, tier_base: int, interval: i
     """The `last` newest and, with a base b, every b^k-th save among those b^k or more saves old."""
     keep = set(sorted(steps)[-last:])
     for step in steps if tier_base else ():
-        age, spacing = (max(steps) - step) // interval, 1
+        age = (max(steps) - step) // interval
+        spacing = 1
         while spacing * tier_base <= age:
             spacing *= tier_base
         if step % (spacing * interval) == 0:
@@ -69,11 +69,13 @@ class Checkpoints:
     def __init__(
         self, cfg: Config, state: Mapping[str, Any], global_batch: int, train_files: int
     ) -> None:
-        self.cfg, self.state = cfg, state
+        self.cfg = cfg
+        self.state = state
         self.run_folder = Path(cfg.data.train_output_dir)
         self.experiment = _experiment(cfg, global_batch, train_files)
         self.written: list[int] = []  # only these are ever deleted
-        self.best_step, self.best_error = 0, math.inf
+        self.best_step = 0
+        self.best_error = math.inf
         if dist.get_rank() == 0:
             self._lock_folder()
         dist.barrier()
@@ -86,7 +88,9 @@ class Checkpoints:
         except (BlockingIOError, PermissionError):
             raise UserError(f"another job is training in {self.run_folder}") from None
         except OSError as error:  # some cluster file systems have no locks
-            say(f"{self.run_folder} cannot be locked ({error.strerror}); start no second job in it")
+            print0(
+                f"{self.run_folder} cannot be locked ({error.strerror}); start no second job in it"
+            )
         for leftover in self.run_folder.glob("checkpoints/.partial-*.pt"):
             leftover.unlink()
 
@@ -100,7 +104,7 @@ class Checkpoints:
             try:
                 return self._path(step), read_file(self._path(step))
             except BadFile as error:
-                say(f"Passing over {error}")
+                print0(f"Passing over {error}")
         require(not steps, f"no checkpoint in {self.run_folder} can be read; use a new folder")
         return None
 
@@ -144,33 +148,36 @@ class Checkpoints:
             raise BadFile(path, "holds no training state; for weights alone use ckpt.init_from")
         for name, part in self.state.items():
             if name not in saved:
-                say(f"{path} holds no {name}, which starts afresh")
+                print0(f"{path} holds no {name}, which starts afresh")
             elif isinstance(part, nn.Module):
                 load_weights(part, saved[name], str(path))
             elif isinstance(part, torch.optim.Optimizer):
                 _load_optimizer(part, saved[name], path)
             elif saved[name]:  # a disabled GradScaler saves nothing
                 part.load_state_dict(saved[name])
-        step, last = int(saved["global_step"]), self.cfg.run.max_train_steps
+        step = int(saved["global_step"])
+        last = self.cfg.run.max_train_steps
         done = f"; run.max_train_steps is {last}, so there is nothing to do" if step >= last else ""
-        say(f"Resuming from {path} at step {step}{done}")
+        print0(f"Resuming from {path} at step {step}{done}")
         return step
 
-    def note_error(self, step: int, error: float) -> None:
+    def update_best(self, step: int, error: float) -> None:
         """The main validation metric, turned so that lower is better."""
         if error < self.best_error:
-            self.best_step, self.best_error = step, error
+            self.best_step = step
+            self.best_error = error
 
     def save(self, step: int) -> None:
         """A collective."""
         for name, part in self.state.items():
             if isinstance(part, nn.Module):
                 _check_replicas(name, part)
-        ckpt, steps = self.cfg.ckpt, {*self.written, step}
+        ckpt = self.cfg.ckpt
+        steps = {*self.written, step}
         keep = steps_to_keep(steps, ckpt.keep_last, ckpt.keep_tier_base, ckpt.save_ckpt_steps)
         self.written = sorted(keep | (steps & {self.best_step}))
         parts = {name: part.state_dict() for name, part in self.state.items()}
-        content = whole(parts, keep=dist.get_rank() == 0) | {
+        content = full_state_dict(parts, keep=dist.get_rank() == 0) | {
             "format_version": FORMAT_VERSION,
             "global_step": step,
             "experiment": self.experiment,

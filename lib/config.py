@@ -1,5 +1,6 @@
 """Loading a YAML file and key=value overrides into a checked, typed config."""
 
+import argparse
 import dataclasses
 import difflib
 import os
@@ -12,9 +13,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lib.cli import make_parser
-from lib.errors import BadFile, UserError
-from lib.files import read_text
+from .errors import BadFile, UserError, require
+from .files import read_text
 
 Schema = TypeVar("Schema")
 
@@ -39,11 +39,6 @@ Positive = Annotated[float, POSITIVE]
 Weight = Annotated[float, NOT_NEGATIVE]
 Share = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 FREE = "free"  # in a key's annotation: a resumed run may change it
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -161,3 +156,11 @@ def load_config(schema: type[Schema], docstring: str | None) -> Schema:
 def to_yaml(config: Any) -> str:
     values = _literal(dataclasses.asdict(config))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    pass
+
+
+def make_parser(docstring: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=docstring, formatter_class=_Help)

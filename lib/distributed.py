@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lib.config import require
-from lib.schemas.common import RunConfig
+from .errors import require
+from .schemas.common import RunConfig
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)
@@ -22,7 +23,8 @@ Module = TypeVar("Module", bound=nn.Module)
 def find_device(name: str = "auto") -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.cuda.device_count()
     require(
         index < count,
         f"local rank {index} needs a GPU, and there are {count}; "
@@ -42,10 +44,10 @@ def rendezvous() -> dict[str, Any]:
     if "RANK" not in os.environ:
         return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     store, rank, world_size = next(dist.rendezvous("env://"))
-    return {"store": unused_part(store, rank, world_size), "rank": rank, "world_size": world_size}
+    return {"store": restart_store(store, rank, world_size), "rank": rank, "world_size": world_size}
 
 
-def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+def restart_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     """torchrun keeps its store over a restart, and ranks would dial the dead ones' addresses.
 
     Nodes count restarts differently, so rank 0 names this attempt, in answer to a question
@@ -65,29 +67,31 @@ def unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
 
 def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, bool]:
     """Sets torch's switches. Returns the dtype to autocast to, and whether the run is exact."""
-    exact = device.type == "cpu" if run.deterministic is None else run.deterministic
-    if exact:
+    deterministic = device.type == "cpu" if run.deterministic is None else run.deterministic
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = not exact
+    torch.backends.cudnn.benchmark = not deterministic
     if not run.mixed_precision_training or (run.dtype, device.type) == ("auto", "cpu"):
-        return torch.float32, exact
+        return torch.float32, deterministic
     torch.backends.cuda.matmul.allow_tf32 = True
     if run.dtype == "auto":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float16, exact
-    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[run.dtype], exact
+        return torch.bfloat16 if has_bf16 else torch.float16, deterministic
+    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[
+        run.dtype
+    ], deterministic
 
 
-def ddp_options(exact: bool) -> dict[str, Any]:
+def ddp_options(deterministic: bool) -> dict[str, Any]:
     # DDP regroups its sums after the first step, unless it has to search for unused parameters.
     # That changes the last bit of a sum of three or more, and so would a resume.
-    search = exact and dist.get_world_size() > 2
+    search = deterministic and dist.get_world_size() > 2
     return {"find_unused_parameters": search, "gradient_as_bucket_view": True}
 
 
-def place(model: Module, run: RunConfig, device: torch.device) -> Module:
+def prepare_model(model: Module, run: RunConfig, device: torch.device) -> Module:
     """Moves a model to the device, with its 2D convolutions in the configured memory layout."""
     for layer in model.modules():
         if run.channels_last and isinstance(layer, nn.Conv2d):
@@ -96,9 +100,10 @@ def place(model: Module, run: RunConfig, device: torch.device) -> Module:
 
 
 @contextmanager
-def passing_shapes() -> Iterator[None]:
+def eager_mode() -> Iterator[None]:
     """For inputs whose shapes will not come again, and are not worth compiling or tuning for."""
-    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    tuning = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = False
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
@@ -111,7 +116,7 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
-def say(message: str) -> None:
+def print0(message: str) -> None:
     """Prints once for the whole job."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(message, flush=True)
@@ -137,7 +142,7 @@ def gather_by_index(results: dict[int, T]) -> list[T]:
     return [merged[index] for index in sorted(merged)]
 
 
-def share_buffers(model: nn.Module) -> None:
+def broadcast_buffers(model: nn.Module) -> None:
     """Gives all ranks rank 0's BatchNorm statistics, the ones that a checkpoint holds."""
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)
@@ -145,3 +150,28 @@ def share_buffers(model: nn.Module) -> None:
 
 def count_parameters(module: nn.Module) -> str:
     return f"{sum(parameter.numel() for parameter in module.parameters()):,} parameters"
+
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class StopSignal:
+    def __init__(self) -> None:
+        self.received = False
+        for signum in SIGNALS:
+            signal.signal(signum, self._receive)
+
+    def _receive(self, *_: object) -> None:
+        self.received = True
+
+    def should_stop(self) -> bool:
+        """A collective, on the CPU: all ranks must call it once a step."""
+        votes = torch.tensor(int(self.received))
+        dist.all_reduce(votes)
+        return bool(votes)
+
+
+def ignore_stop_signals(_worker_id: int) -> None:
+    """torchrun signals the loader workers too, and a dead worker would end its rank unsaved."""
+    for signum in SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)

@@ -45,3 +45,8 @@ def run_main(main: Callable[[], None]) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for worker in multiprocessing.active_children():
             worker.kill()
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lib.errors import BadFile, UserError
+from .errors import BadFile, UserError
 
 
 def read_text(path: Path | str) -> str:
@@ -31,7 +31,8 @@ def find_files(folder: Path | str, suffixes: Collection[str]) -> list[str]:
     """All files of these kinds below `folder`, sorted. Hidden files and folders are left out."""
     if not os.path.isdir(folder):
         raise UserError(f"{folder} is not a folder")
-    found, visited = [], set()
+    found = []
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(
@@ -63,7 +64,8 @@ def read_file_list(path: Path | str) -> list[str]:
 
 def check_apart(source: Path, target: Path) -> None:
     """Refuse an output path that could alter the input or be read back as input."""
-    a, b = source.resolve(), target.resolve()
+    a = source.resolve()
+    b = target.resolve()
     if a.is_relative_to(b) or b.is_relative_to(a):
         raise UserError(f"{source} and {target} overlap; write the output somewhere else")
 

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from lib.distributed import gather, gather_by_index
-from lib.errors import UserError
-from lib.files import atomic_file
-from lib.plotting import plot_metrics
-from lib.schemas.common import Config
+from .distributed import gather, gather_by_index
+from .errors import UserError
+from .files import atomic_file
+from .plotting import plot_metrics
+from .schemas.common import Config
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -67,7 +67,8 @@ class MetricsLog:
     def __init__(self, cfg: Config, start: int, global_batch: int, device: torch.device) -> None:
         self.folder = Path(cfg.data.train_output_dir)
         self.path = self.folder / "metrics.jsonl"
-        self.global_batch, self.device = global_batch, device
+        self.global_batch = global_batch
+        self.device = device
         self.writes = dist.get_rank() == 0
         if self.writes:
             from torch.utils.tensorboard import SummaryWriter
@@ -95,8 +96,10 @@ class MetricsLog:
 
     def _open_window(self, step: int) -> None:
         self.values: dict[str, list[Tensor]] = defaultdict(list)
-        self.opened_step, self.opened_time = step, time.perf_counter()
-        self.waited, self.skipped_files = 0.0, 0
+        self.opened_step = step
+        self.opened_time = time.perf_counter()
+        self.waited = 0.0
+        self.skipped_files = 0
 
     def timed(self, loader: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         """The loader's batches, noting the wait for each and the files it had to skip."""
@@ -111,7 +114,7 @@ class MetricsLog:
         for name, value in values.items():
             self.values[name].append(value.detach())
 
-    def window(self, step: int) -> dict[str, float]:
+    def reduce(self, step: int) -> dict[str, float]:
         """Means since the last row, over ranks and finite values. A collective."""
         row = {}
         for name, values in self.values.items():

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lib.config import require
-from lib.schemas.common import OptimizerConfig
+from .errors import require
+from .schemas.common import OptimizerConfig
 
 
 def adamw_options(cfg: OptimizerConfig) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class FiniteGuard:
         # GradScaler sets this flag too, but for each optimizer alone, and only in fp16.
         optimizer.found_inf = self.skips[-1]  # type: ignore[attr-defined]
 
-    def screen(self, grad_norm: Tensor) -> Tensor:
+    def allows_step(self, grad_norm: Tensor) -> Tensor:
         """Call before the optimizers step. Returns whether this step counts."""
         self.skips.append((~grad_norm.isfinite()).float())
         finite = self.skips[-1] == 0
@@ -74,7 +74,8 @@ class FiniteGuard:
 
     def report(self) -> dict[str, float]:
         """For a log step. Ends the run after too many skips in a row."""
-        skips, self.skips = torch.stack(self.skips).tolist(), []
+        skips = torch.stack(self.skips).tolist()
+        self.skips = []
         for skipped in skips:
             self.in_a_row = self.in_a_row + 1 if skipped else 0
             require(

@@ -1,4 +1,4 @@
-"""Charts and pictures. matplotlib is imported only when one is drawn."""
+"""Charts and images. matplotlib is imported only when one is drawn."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lib.files import atomic_file
+from .files import atomic_file
 
 UNCHARTED = ("step", "speed/", "train/skipped", "val/files")
 
@@ -46,15 +46,15 @@ def plot_similarities(matrices: Sequence[np.ndarray], path: Path) -> None:
     with chart(path, 1, len(matrices), (2.8, 2.8)) as axes:
         for axis, matrix in zip(axes.flat, matrices, strict=True):
             image = axis.imshow(matrix, vmin=0, vmax=1)
-            axis.set(xlabel="sound starts at frame", ylabel="picture starts at frame")
+            axis.set(xlabel="audio starts at frame", ylabel="image starts at frame")
         axis.figure.colorbar(image, ax=axes, shrink=0.8, label="cosine")
 
 
-def plot_spectrograms(pictures: dict[str, np.ndarray], path: Path) -> None:
-    """Pictures [bands, frames] by title, on the colour scale of the first."""
-    first = next(iter(pictures.values()))
-    with chart(path, len(pictures), 1, (8, 1.5)) as axes:
-        for axis, (title, picture) in zip(axes.flat, pictures.items(), strict=True):
+def plot_spectrograms(images: dict[str, np.ndarray], path: Path) -> None:
+    """Images [bands, frames] by title, on the colour scale of the first."""
+    first = next(iter(images.values()))
+    with chart(path, len(images), 1, (8, 1.5)) as axes:
+        for axis, (title, picture) in zip(axes.flat, images.items(), strict=True):
             colours = {"cmap": "magma", "vmin": first.min(), "vmax": first.max()}
             if title == "difference":
                 colours = {"cmap": "RdBu_r", "vmin": -2, "vmax": 2}

@@ -12,11 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from lib.config import read_config, require, to_yaml
-from lib.distributed import say
-from lib.errors import BadFile, UserError
-from lib.files import atomic_files
-from lib.sharding import shard_like
+from .config import read_config, to_yaml
+from .distributed import print0
+from .errors import BadFile, UserError, require
+from .files import atomic_files
 
 Schema = TypeVar("Schema")
 
@@ -69,7 +68,7 @@ def load_weights(
     fitting = {n: shard_like(weights[n], own) for n, own in state.items() if n not in differing}
     model.load_state_dict(fitting, strict=False)
     if differing:
-        say(f"Not taken from {source}: {', '.join(differing)}")
+        print0(f"Not taken from {source}: {', '.join(differing)}")
 
 
 def save_export(
@@ -106,3 +105,33 @@ def read_export(
         return read_config(schema, folder / EXPORT_CONFIG), weights
     except UserError as error:
         raise BadFile(folder, f"is not an export of this kind of model ({error})") from None
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def full_state_dict(tree: Any, keep: bool = True) -> Any:
+    """A state dict with its sharded tensors gathered onto the CPU. A collective.
+
+    A rank that will not `keep` the result helps to gather and holds nothing.
+    """
+    if isinstance(tree, dict):
+        return {key: full_state_dict(value, keep) for key, value in tree.items()}
+    if not is_sharded(tree):
+        return tree
+    gathered = tree.full_tensor()
+    return gathered.cpu() if keep else None
+
+
+def shard_like(tensor: Tensor, model: Any) -> Tensor:
+    """`tensor`, sharded and laid out in memory as `model` is, if their shapes agree."""
+    if tensor.shape != model.shape:
+        return tensor
+    if not is_sharded(model):  # a fused optimizer reads raw memory, whatever the strides
+        return (
+            tensor if tensor.stride() == model.stride() else torch.empty_like(model).copy_(tensor)
+        )
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
+from lib.models.avatar.losses import vgg_features
 from tests.jobs import ROOT, Trainer
 
 torch.set_num_threads(1)  # pytest runs a process a core
@@ -38,3 +40,14 @@ def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def vgg(tmp_path_factory):
+    """Random weights, in the layout of the real file."""
+    torch.manual_seed(0)
+    folder, features = tmp_path_factory.mktemp("vgg"), vgg_features()
+    for parameter in features.parameters():
+        torch.nn.init.kaiming_normal_(parameter) if parameter.dim() > 1 else parameter.data.zero_()
+    save_file(features.state_dict(prefix="features."), folder / "model.safetensors")
+    return folder

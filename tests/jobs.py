@@ -13,10 +13,12 @@ import torch
 import torch.distributed as dist
 
 from lib.metrics import read_metrics
+from tests import forked
 from tools.demo_data import write_demo_data
 
 ROOT = Path(__file__).parent.parent
-ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+GPU_ENV = os.environ | {"PYTHONPATH": str(ROOT)}
+ENV = GPU_ENV | forked.ONE_CPU  # exact comparisons need a CPU; a GPU test passes env=GPU_ENV
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TIMEOUT = 300
 STEPS = 40
@@ -47,8 +49,15 @@ def run(command, check=True, **options):
     return done
 
 
+def python(*arguments, cwd=ROOT, ranks=1, check=True, timeout=TIMEOUT):
+    """As `run` of python or torchrun on the CPU, without their start-up time."""
+    done = forked.python(arguments, cwd, ranks, timeout)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
 def tool(name, *arguments, **options):
-    return run([sys.executable, "-m", f"tools.{name}", *arguments], **options)
+    return python("-m", f"tools.{name}", *arguments, **options)
 
 
 def assert_refused(done, *words):
@@ -126,15 +135,13 @@ class Trainer:
             *overrides,
         ]
 
-    def command(self, folder, *overrides, ranks=1, fault=()):
+    def command(self, folder, *overrides, ranks=1):
         launcher = [*TORCHRUN, "--standalone", f"--nproc_per_node={ranks}"]
-        planted = [ROOT / "tests/plant_fault.py", *fault] if fault else []
-        arguments = self.arguments(folder, *overrides)
-        return [*(launcher if ranks > 1 else [sys.executable]), *planted, *arguments]
+        return [*(launcher if ranks > 1 else [sys.executable]), *self.arguments(folder, *overrides)]
 
-    def train(self, folder, *overrides, ranks=1, fault=(), **options):
-        command = self.command(folder, *overrides, ranks=ranks, fault=fault)
-        return run(command, cwd=self.root, **options)
+    def train(self, folder, *overrides, fault=(), **options):
+        planted = [ROOT / "tests/plant_fault.py", *fault] if fault else []
+        return python(*planted, *self.arguments(folder, *overrides), cwd=self.root, **options)
 
     def start(self, folder, *overrides, ranks=1):
         return self.spawn(self.command(folder, *overrides, ranks=ranks), folder)
@@ -161,5 +168,6 @@ def _as_rank(rank, world_size, folder, function, arguments):
 def on_ranks(world_size, folder, function, *arguments):
     """What `function` returns on each rank of a new process group."""
     folder.mkdir(exist_ok=True)
-    torch.multiprocessing.spawn(_as_rank, (world_size, folder, function, arguments), world_size)
+    job = world_size, folder, function, arguments
+    assert not forked.wait([forked.start(_as_rank, n, *job) for n in range(world_size)], TIMEOUT)
     return [torch.load(folder / f"{rank}.pt") for rank in range(world_size)]

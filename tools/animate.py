@@ -14,25 +14,27 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from lib import media
-from lib.cli import clip_size, make_parser
-from lib.config import require
-from lib.datasets.heads import as_item
+from lib.config import make_parser
+from lib.datasets.avatar import as_item
 from lib.distributed import find_device
-from lib.errors import BadFile, run_main
+from lib.errors import BadFile, require, run_main
+from lib.faces.clips import frame_track, matted_crops
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
-from lib.faces.geometry import CAMERA, lift
-from lib.faces.heads import frame_track, matted_crops
+from lib.faces.geometry import CAMERA, unproject
+from lib.faces.landmark_rig import fit_expressions, joints_for
 from lib.faces.tracking import Track, find_tracks, long_tracks
 from lib.files import check_apart
-from lib.models.avatar import Avatar, load_avatar
-from lib.models.gaussians import Gaussians, over, render, to_bytes, write_ply
-from lib.models.splatting import choose_splatter
-from lib.rigs.landmarks import describe, joints_for
+from lib.models.avatar.formats import load_avatar
+from lib.models.avatar.gaussians import Gaussians, composite, render, to_bytes, write_ply
+from lib.models.avatar.model import Avatar
+from lib.models.avatar.rasterizer import choose_splatter
+from tools.arguments import clip_size
 
 Motion = tuple[np.ndarray, np.ndarray]  # expressions [F, E] and joints [F, 2, 3, 4]
 
-SOUND_RATE = 48000
-TURNTABLE_FRAMES, TURNTABLE_FPS = 100, 25
+AUDIO_RATE = 48000
+TURNTABLE_FRAMES = 100
+TURNTABLE_FPS = 25
 FRAMES_AT_ONCE = 8
 
 
@@ -40,30 +42,33 @@ def read_photo(
     path: Path, size: int, landmarker: Path, segmenter: Path
 ) -> tuple[np.ndarray, np.ndarray]:
     """The matted crop, and the face in its camera's space [1, 478, 3]."""
-    photo = media.read_picture(path)
+    photo = media.read_image(path)
     tracks = find_tracks([photo] * 3, 25, landmarker)  # the tracker settles, as it does in a video
     if not tracks:
         raise BadFile(path, "no face found")
     squares, landmarks = frame_track(Track(0, tracks[-1].landmarks[-1:]), photo.shape)
     (crop,) = matted_crops([photo], squares, landmarks, size, segmenter)
-    return crop, lift(landmarks)
+    return crop, unproject(landmarks)
 
 
 def follow(
     video: Path, model: Avatar, expression: np.ndarray, pose: np.ndarray, landmarker: Path
 ) -> Motion:
     """The photo's expression and place, plus the driver's changes. A lost face holds still."""
-    fps, shape = media.frame_rate(video), media.read_picture(video).shape
-    numbers, expressions, poses = [], [], []
+    fps = media.frame_rate(video)
+    shape = media.read_image(video).shape
+    indices = []
+    expressions = []
+    poses = []
     for track in long_tracks(video, fps, landmarker, 1):
-        _, theirs, their_poses = describe(model.rig, lift(frame_track(track, shape)[1]))
+        _, theirs, their_poses = fit_expressions(model.rig, unproject(frame_track(track, shape)[1]))
         # Changes count from the frame most like the photo, so closed lips stay closed.
         anchor = np.linalg.norm(theirs - expression, axis=1).argmin()
         their_poses[:, :, 3] += pose[:, 3] - their_poses[:, :, 3].mean(0)
-        numbers.append(track.start + np.arange(len(track)))
+        indices.append(track.start + np.arange(len(track)))
         expressions.append(expression + theirs - theirs[anchor])
         poses.append(their_poses)
-    tracked = np.concatenate(numbers)
+    tracked = np.concatenate(indices)
     every = np.arange(max(media.count_frames(video, fps), tracked[-1] + 1))
     shown = (np.searchsorted(tracked, every, "right") - 1).clip(0)
     return np.concatenate(expressions)[shown], joints_for(np.concatenate(poses)[shown])
@@ -90,15 +95,15 @@ def frames_of(model: Avatar, head: Gaussians, motion: Motion, size: int) -> Iter
         for array in arrays
     )
     for expressions, joints, cameras in zip(*parts, strict=True):
-        pictures = render(head, model.rig, expressions, joints, cameras, size, splatter)
-        yield from to_bytes(over(pictures, 1.0)).numpy()
+        images = render(head, model.rig, expressions, joints, cameras, size, splatter)
+        yield from to_bytes(composite(images, 1.0)).numpy()
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("export", type=Path, help="the export folder of a train_avatar.py run")
     parser.add_argument("photo", type=Path)
-    parser.add_argument("video", type=Path, nargs="?", help="whose face and sound to follow")
+    parser.add_argument("video", type=Path, nargs="?", help="whose face and audio to follow")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--ply", type=Path, help="also save the head, for a splat viewer")
     parser.add_argument("--models", type=Path, help="a folder with MediaPipe's model files")
@@ -116,20 +121,16 @@ def main() -> None:
     )
     landmarker, segmenter = (model_path(file, args.models) for file in (LANDMARKER, SEGMENTER))
     crop, face = read_photo(args.photo, cfg.data.photo_resolution, landmarker, segmenter)
-    neutral, expressions, poses = describe(model.rig, face)
-    motion, fps, sound = (
-        turntable(expressions[0], poses[0], args.degrees),
-        float(TURNTABLE_FPS),
-        None,
-    )
+    neutral, expressions, poses = fit_expressions(model.rig, face)
+    motion = turntable(expressions[0], poses[0], args.degrees)
+    fps = float(TURNTABLE_FPS)
+    audio = None
     if args.video:
-        motion, fps = (
-            follow(args.video, model, expressions[0], poses[0], landmarker),
-            media.frame_rate(args.video),
-        )
-        if media.has_sound(args.video):
-            sound = media.read_soundtrack(
-                args.video, SOUND_RATE, 0, round(len(motion[0]) / fps * SOUND_RATE)
+        motion = follow(args.video, model, expressions[0], poses[0], landmarker)
+        fps = media.frame_rate(args.video)
+        if media.has_audio(args.video):
+            audio = media.read_soundtrack(
+                args.video, AUDIO_RATE, 0, round(len(motion[0]) / fps * AUDIO_RATE)
             )
 
     device = find_device()
@@ -154,8 +155,8 @@ def main() -> None:
         args.out,
         frames_of(model, head, motion, args.size or cfg.data.resolution),
         fps,
-        sound,
-        SOUND_RATE,
+        audio,
+        AUDIO_RATE,
     )
     print(f"Wrote {args.out}")
 

@@ -19,11 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lib.cli import make_parser
-from lib.config import read_config, require
+from lib.config import make_parser, read_config
 from lib.datasets.syncnet import TrainWindows
 from lib.distributed import find_device
-from lib.errors import run_main
+from lib.errors import require, run_main
 from lib.metrics import read_metrics
 from lib.schemas.syncnet import SyncNetConfig
 from tools.benchmarks.workloads import EAGER, Workload, workloads, write_media
@@ -48,7 +47,8 @@ COLUMNS = (
 def matrix_rate(device: torch.device) -> float:
     """FLOP/s of a large product: bf16 on a GPU, fp32 on a CPU."""
     side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
-    matrix, times = torch.randn(side, side, device=device, dtype=dtype), []
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    times = []
     for _ in range(8):
         began = time.perf_counter()
         [matrix @ matrix for _ in range(4)][-1][0, 0].item()  # .item() waits for the GPU
@@ -60,11 +60,13 @@ def loader_rate(clips: Path) -> float:
     """Full-size SyncNet windows per CPU-second, as a loader worker makes them."""
     cfg = read_config(SyncNetConfig, ROOT / "configs/syncnet/pixel_16.yaml").data
     cfg.train_data_dir = [str(clips)]
-    dataset, threads, items = TrainWindows(cfg, False, 1), torch.get_num_threads(), 64
+    dataset = TrainWindows(cfg, False, 1)
+    threads = torch.get_num_threads()
+    items = 64
     torch.set_num_threads(1)
     began = time.process_time()
-    for number in range(items):
-        dataset[number, number]
+    for index in range(items):
+        dataset[index, index]
     seconds = time.process_time() - began
     torch.set_num_threads(threads)
     return items * cfg.windows_per_clip / seconds
@@ -72,7 +74,8 @@ def loader_rate(clips: Path) -> float:
 
 def time_run(arguments: list[str], run: Path, seconds: float) -> dict[str, float]:
     """Leaves out start-up and the first logged window, which holds any compiling."""
-    began, log = time.perf_counter(), run.with_suffix(".log")
+    began = time.perf_counter()
+    log = run.with_suffix(".log")
     endless = [
         f"{key}={NEVER}"
         for key in ("run.max_train_steps", "run.validation_steps", "ckpt.save_ckpt_steps")
@@ -85,7 +88,8 @@ def time_run(arguments: list[str], run: Path, seconds: float) -> dict[str, float
         while True:
             time.sleep(0.5)
             require(job.poll() is None, f"{arguments[0]} stopped:\n{log.read_text()[-2000:]}")
-            rows, now = read_metrics(run / "metrics.jsonl"), time.perf_counter()
+            rows = read_metrics(run / "metrics.jsonl")
+            now = time.perf_counter()
             warm = warm or (now if rows else None)
             if warm and len(rows) > 1 and now > warm + seconds:
                 break
@@ -167,7 +171,8 @@ def main() -> None:
         print(f"| {' | '.join(heading for heading, _, _ in COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for script in args.scripts or SCRIPTS:
         with tempfile.TemporaryDirectory() as folder:
-            settings, extra = write_media(script, args.size, Path(folder)), {}
+            settings = write_media(script, args.size, Path(folder))
+            extra = {}
             if script == "syncnet":
                 extra["loader_windows_per_cpu_second"] = rate = loader_rate(Path(folder, "train"))
                 print(

@@ -1,19 +1,20 @@
-"""Code sound with a trained codec, decode it, or compare the codec with Opus.
+"""Code audio with a trained codec, decode it, or compare the codec with Opus.
 
 python -m tools.codec encode runs/codec-small/export speech.flac speech.qnt --kbps 6
-python -m tools.codec decode runs/codec-small/export speech.qnt rebuilt.wav
+python -m tools.codec decode runs/codec-small/export speech.qnt reconstructed.wav
 python -m tools.codec evaluate runs/codec-small/export data/audio/val --plot rates.png
 """
 
 import os
 from pathlib import Path
 
-from lib.cli import chart_path, make_parser, positive_int
-from lib.coded_audio import decode_file, encode_file
+from lib.config import make_parser
 from lib.distributed import find_device
 from lib.errors import run_main
 from lib.files import check_apart
-from lib.models.codec_formats import load_codec
+from lib.inference.coded_audio import decode_file, encode_file
+from lib.models.codec.formats import load_codec
+from tools.arguments import chart_path, positive_int
 from tools.codec_evaluation import evaluate
 
 

@@ -1,4 +1,4 @@
-"""`python -m tools.codec evaluate`: a codec beside Opus at the same bit rates."""
+"""`python -m tools.codec evaluate`: a codec beside Opus at the same bitrates."""
 
 import functools
 import importlib.util
@@ -16,11 +16,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lib import media
-from lib.config import require
-from lib.errors import BadFile
+from lib.errors import BadFile, require
 from lib.files import find_files
-from lib.losses.audio import audio_scores
-from lib.models.codec_formats import load_codec
+from lib.models.codec.formats import load_codec
+from lib.models.codec.losses import audio_scores
 from lib.plotting import chart
 
 MAX_SECONDS = 60  # of each file
@@ -31,55 +30,59 @@ COLUMNS = ["real kbit/s", "SI-SNR (dB)", "mel distance"] + ["STOI"] * HAS_STOI
 _model = functools.cache(load_codec)
 
 
-def _scores(rebuilt: Tensor, wave: Tensor, rate: int) -> list[float]:
-    rebuilt = F.pad(rebuilt, (0, wave.shape[-1] - rebuilt.shape[-1]))
-    found = audio_scores(rebuilt, wave, rate)
+def _scores(recon: Tensor, wave: Tensor, rate: int) -> list[float]:
+    recon = F.pad(recon, (0, wave.shape[-1] - recon.shape[-1]))
+    found = audio_scores(recon, wave, rate)
     scores = [found.get("si_snr", np.nan), found["mel"]]
     if HAS_STOI:
         from pystoi import stoi
 
         try:
             with warnings.catch_warnings(action="error"):
-                scores.append(stoi(wave[0].mean(0).numpy(), rebuilt[0].mean(0).numpy(), rate))
-        except (RuntimeWarning, ValueError):  # too little sound to judge
+                scores.append(stoi(wave[0].mean(0).numpy(), recon[0].mean(0).numpy(), rate))
+        except (RuntimeWarning, ValueError):  # too little audio to judge
             scores.append(np.nan)
     return scores
 
 
 def _through_opus(wave: Tensor, rate: int, kbps: float) -> tuple[Tensor, int]:
-    """The sound that comes back, and the bytes of its packets."""
+    """The audio that comes back, and the bytes of its packets."""
     _, channels, length = wave.shape
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "sound.opus")
-        size = media.write_sound(
+        path = Path(folder, "audio.opus")
+        size = media.write_audio(
             path, [wave[0].numpy()], rate, channels, max(round(1000 * kbps), 500)
         )
-        return torch.from_numpy(media.read_sound(path, rate, channels, 0, length))[None], size
+        return torch.from_numpy(media.read_audio(path, rate, channels, 0, length))[None], size
 
 
 def _score_file(export: str, path: str) -> np.ndarray | None:
-    """[CODECS, bit rates, COLUMNS]"""
+    """[CODECS, bitrates, COLUMNS]"""
     model = _model(export)
-    cfg, rate = model.cfg, model.cfg.sample_rate
+    cfg = model.cfg
+    rate = model.cfg.sample_rate
     try:
-        sound = media.read_sound(path, rate, cfg.channels, 0, MAX_SECONDS * rate)
+        audio = media.read_audio(path, rate, cfg.channels, 0, MAX_SECONDS * rate)
     except BadFile as error:
         print(f"Skipping {error}", file=sys.stderr)
         return None
-    wave, seconds = torch.from_numpy(sound)[None], sound.shape[1] / rate
+    wave = torch.from_numpy(audio)[None]
+    seconds = audio.shape[1] / rate
     codes = torch.cat(list(model.encode([wave], cfg.codebooks)), -1)
-    ours, opus = [], []
+    ours = []
+    opus = []
     for kbps in cfg.bandwidths:
         kept = codes[:, : cfg.codebooks_at(kbps)]
-        rebuilt = torch.cat(list(model.decode([kept])), -1)
-        ours.append([kept.numel() * cfg.bits / seconds / 1000, *_scores(rebuilt, wave, rate)])
-        rebuilt, size = _through_opus(wave, rate, kbps)
-        opus.append([8 * size / seconds / 1000, *_scores(rebuilt, wave, rate)])
+        recon = torch.cat(list(model.decode([kept])), -1)
+        ours.append([kept.numel() * cfg.bits / seconds / 1000, *_scores(recon, wave, rate)])
+        recon, size = _through_opus(wave, rate, kbps)
+        opus.append([8 * size / seconds / 1000, *_scores(recon, wave, rate)])
     return np.array([ours, opus])
 
 
 def evaluate(export: str, folder: Path, plot: Path, workers: int) -> None:
-    paths, bandwidths = find_files(folder, media.AUDIO_SUFFIXES), _model(export).cfg.bandwidths
+    paths = find_files(folder, media.AUDIO_SUFFIXES)
+    bandwidths = _model(export).cfg.bandwidths
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
         results = pool.map(functools.partial(_score_file, export), paths)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lib.cli import make_parser, positive_int
+from lib.config import make_parser
 from lib.errors import run_main
+from tools.arguments import positive_int
 from tools.demo import faces, heads, shapes, sounds
 
 WRITERS = {

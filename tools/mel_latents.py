@@ -1,7 +1,7 @@
-"""Turn sound into a mel autoencoder's scaled latents, or latents back into mels and sound.
+"""Turn audio into a mel autoencoder's scaled latents, or latents back into mels and audio.
 
     python -m tools.mel_latents encode runs/autoencoder-small/export sounds/ latents/
-    python -m tools.mel_latents decode runs/autoencoder-small/export latents/ rebuilt/
+    python -m tools.mel_latents decode runs/autoencoder-small/export latents/ reconstructed/
 
 IN is a file or a folder, and OUT is the same. In a folder, a.flac gives the latent a.flac.npy,
 which gives a.flac.wav and a.flac.mel.npy. Files that cannot be used are named on stderr, and the
@@ -17,14 +17,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lib import media
-from lib.cli import make_parser
-from lib.config import require
-from lib.datasets.mels import BLOCK_FRAMES, SUFFIXES, open_array, read_steps, stream_mel
+from lib.config import make_parser
+from lib.datasets.autoencoder import BLOCK_FRAMES, SUFFIXES, open_array, read_steps, stream_mel
 from lib.distributed import find_device
-from lib.errors import BadFile, run_main
+from lib.errors import BadFile, require, run_main
 from lib.files import atomic_file, check_apart, find_files
-from lib.models.autoencoder import load_autoencoder
-from lib.models.vocoder import Vocoder
+from lib.models.autoencoder.formats import load_autoencoder
+from lib.models.autoencoder.vocoder import Vocoder
 
 
 def save_array(path: Path, pieces: Iterable[Tensor]) -> None:
@@ -45,22 +44,24 @@ class Coder:
     def __init__(self, export: Path) -> None:
         self.device = find_device()
         model, self.scale = load_autoencoder(export)
-        self.model, self.cfg = model.to(self.device), model.cfg
+        self.model = model.to(self.device)
+        self.cfg = model.cfg
 
     def encode(self, source: Path, target: Path) -> None:
         mels = (mel[None, None].to(self.device) for mel in stream_mel(source, self.cfg.mel))
         save_array(target, (self.scale * mean[0] for mean, _ in self.model.encode_long(mels)))
 
     def decode(self, source: Path, target: Path, vocoder: Vocoder) -> None:
-        cfg, mel_path = self.cfg, target.with_suffix(".mel.npy")
+        cfg = self.cfg
+        mel_path = target.with_suffix(".mel.npy")
         check_apart(source, mel_path)
         array = open_array(source, (cfg.model.latent_channels, cfg.mel.bands // cfg.model.stride))
         starts = range(0, array.shape[-1], BLOCK_FRAMES)
         parts = (read_steps(source, array, start, BLOCK_FRAMES) for start in starts)
         mels = self.model.decode_long(part[None].to(self.device) / self.scale for part in parts)
         save_array(mel_path, (mel[0, 0] for mel in mels))
-        sound = vocoder(mel.to(self.device) for mel in stream_mel(mel_path, cfg.mel))
-        media.write_sound(target, sound, cfg.mel.sample_rate, 1)
+        audio = vocoder(mel.to(self.device) for mel in stream_mel(mel_path, cfg.mel))
+        media.write_audio(target, audio, cfg.mel.sample_rate, 1)
 
 
 def main() -> None:
@@ -73,17 +74,19 @@ def main() -> None:
     args = parser.parse_args()
     check_apart(args.source, args.target)
 
-    encoding, pairs = args.command == "encode", [(args.source, args.target)]
+    encoding = args.command == "encode"
+    pairs = [(args.source, args.target)]
     if args.source.is_dir():
         found = map(Path, find_files(args.source, SUFFIXES if encoding else {".npy"}))
         pairs = [(path, args.target / path.relative_to(args.source)) for path in found]
         pairs = [(a, Path(f"{b}.npy") if encoding else b.with_suffix(".wav")) for a, b in pairs]
     elif not encoding and args.target.suffix.lower() not in media.AUDIO_SUFFIXES:
         raise BadFile(
-            args.target, "must end like a sound file, such as in .wav; the mel goes beside it"
+            args.target, "must end like an audio file, such as in .wav; the mel goes beside it"
         )
 
-    coder, skipped = Coder(args.export), 0
+    coder = Coder(args.export)
+    skipped = 0
     if args.vocoder is not None:
         coder.cfg.vocoder.name = args.vocoder
     vocoder = None if encoding else Vocoder(coder.cfg.vocoder, coder.cfg.mel, coder.device)

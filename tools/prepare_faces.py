@@ -20,9 +20,9 @@ from lib import media
 from lib.errors import BadFile, UserError, run_main
 from lib.faces.alignment import CROP_SIZE, aligned_frames
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import long_tracks
+from lib.faces.tracking import FPS, long_tracks
 from lib.files import read_text
-from lib.preparation import FPS, Job, clip_pieces, list_jobs, preparation_parser, run_jobs
+from tools.preparation import Job, clip_pieces, list_jobs, preparation_parser, run_jobs
 
 SAMPLE_RATE = 16000
 SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
@@ -39,12 +39,12 @@ def prepare(job: Job, model: Path) -> list[Path]:
         for piece in clip_pieces(len(track)):
             frames = list(itertools.islice(crops, len(piece)))
             first = track.start + int(piece[0]) + job.settings["offset_frames"]
-            sound = media.read_soundtrack(
+            audio = media.read_soundtrack(
                 job.video, SAMPLE_RATE, first * SAMPLES_PER_FRAME, len(piece) * SAMPLES_PER_FRAME
             )
-            if np.abs(sound).max() > 1e-4:
+            if np.abs(audio).max() > 1e-4:
                 clips.append(Path(f"{job.stem}.{len(clips):03d}.mp4"))
-                media.write_video(clips[-1], frames, FPS, sound, SAMPLE_RATE)
+                media.write_video(clips[-1], frames, FPS, audio, SAMPLE_RATE)
     if not clips:
         raise BadFile(job.video, "is silent while the face is in view")
     return clips
@@ -53,7 +53,7 @@ def prepare(job: Job, model: Path) -> list[Path]:
 def read_scores(path: Path) -> dict[str, tuple[int, float]]:
     """score_sync's output, as (offset, confidence) by each video's real path."""
     scores = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for line_number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
             continue
         try:
@@ -61,14 +61,17 @@ def read_scores(path: Path) -> dict[str, tuple[int, float]]:
             score = int(row["offset_frames"]), float(row["confidence"])
             scores[os.path.realpath(row["path"])] = score
         except (ValueError, KeyError, TypeError):
-            raise BadFile(path, f"line {number} is not a line that score_sync writes") from None
+            raise BadFile(
+                path, f"line {line_number} is not a line that score_sync writes"
+            ) from None
     return scores
 
 
 def settings_for(
     video: Path, args: argparse.Namespace, scores: dict[str, tuple[int, float]] | None
 ) -> dict[str, Any]:
-    offset, dropped = 0, ""
+    offset = 0
+    dropped = ""
     if scores is not None:
         offset, confidence = scores.get(os.path.realpath(video), (0, None))
         if confidence is None:

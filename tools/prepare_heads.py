@@ -12,10 +12,10 @@ from pathlib import Path
 
 from lib import media
 from lib.errors import run_main
+from lib.faces.clips import frame_track, matted_crops, write_clip
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
-from lib.faces.heads import frame_track, matted_crops, write_clip
-from lib.faces.tracking import long_tracks, mesh_triangles
-from lib.preparation import FPS, Job, clip_pieces, list_jobs, preparation_parser, run_jobs
+from lib.faces.tracking import FPS, long_tracks, mesh_triangles
+from tools.preparation import Job, clip_pieces, list_jobs, preparation_parser, run_jobs
 
 MIN_FRAMES = 25
 
@@ -23,7 +23,7 @@ MIN_FRAMES = 25
 def prepare(job: Job, landmarker: Path, segmenter: Path) -> list[Path]:
     clips: list[list[Path]] = []
     for track in long_tracks(job.video, FPS, landmarker, MIN_FRAMES):
-        squares, landmarks = frame_track(track, media.read_picture(job.video).shape)
+        squares, landmarks = frame_track(track, media.read_image(job.video).shape)
         frames = media.read_frames(job.video, FPS, track.start)
         for piece in clip_pieces(len(track)):
             size = job.settings["size"]

@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 
 from lib import media
-from lib.cli import make_parser, positive_int
-from lib.config import require
+from lib.config import make_parser
 from lib.distributed import find_device, set_numerics
-from lib.errors import run_main
+from lib.errors import require, run_main
 from lib.files import read_text
-from lib.models.stdit import STDiT
-from lib.models.video_encoders import Encoders
-from lib.models.video_sampling import sample_latents
+from lib.models.dit.encoders import Encoders
+from lib.models.dit.sampling import sample_latents
+from lib.models.dit.stdit import STDiT
 from lib.schemas.dit import DiTConfig
 from lib.weights import load_weights, read_export
+from tools.arguments import positive_int
 
 
 def main() -> None:
@@ -48,15 +48,16 @@ def main() -> None:
             setattr(cfg.sample, key, getattr(args, key))
     cfg.check()
 
-    device, cfg.run.dtype = find_device(), "auto"
+    device = find_device()
+    cfg.run.dtype = "auto"
     dtype, _ = set_numerics(cfg.run, device)
     encoders = Encoders(cfg, device, dtype)
     model = STDiT(cfg.model, encoders.sizes).to(device)
     load_weights(model, weights, str(args.export))
-    for number, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            latents = sample_latents(model, encoders, cfg, prompt, args.seed + number)
-        path = args.out.with_stem(f"{args.out.stem}-{number:03d}") if args.prompts else args.out
+            latents = sample_latents(model, encoders, cfg, prompt, args.seed + index)
+        path = args.out.with_stem(f"{args.out.stem}-{index:03d}") if args.prompts else args.out
         media.write_video(path, encoders.decode(latents), cfg.sample.fps)
         print(f"{path}: {prompt}", flush=True)
 

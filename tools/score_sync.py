@@ -1,8 +1,8 @@
-"""Measure how far a video's sound is from its lips.
+"""Measure how far a video's audio is from its lips.
 
     python -m tools.score_sync runs/syncnet-small/export talk.mp4 more_videos/ > scores.jsonl
 
-Prints a JSON line a video: path, offset_frames (at 25 fps; positive: the sound is late) and
+Prints a JSON line a video: path, offset_frames (at 25 fps; positive: the audio is late) and
 confidence. Videos that cannot be scored are named on stderr, and the exit status is then 1.
 """
 
@@ -17,21 +17,21 @@ import torch
 from torch import Tensor
 
 from lib import media
-from lib.cli import chart_path, make_parser
+from lib.config import make_parser
 from lib.datasets.syncnet import mel_windows, visible_part
 from lib.distributed import find_device
 from lib.errors import BadFile, UserError, run_main
 from lib.faces.alignment import CROP_SIZE, aligned_frames
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import long_tracks
+from lib.faces.tracking import FPS, long_tracks
 from lib.files import find_files
-from lib.losses.syncnet import MAX_OFFSET
-from lib.models.sync_input import FrameStacker
-from lib.models.syncnet import build_syncnet
+from lib.models.syncnet.inputs import FrameStacker
+from lib.models.syncnet.losses import MAX_OFFSET
+from lib.models.syncnet.model import build_syncnet
 from lib.plotting import chart
-from lib.preparation import FPS
 from lib.schemas.syncnet import SyncNetConfig
 from lib.weights import load_weights, read_export
+from tools.arguments import chart_path
 
 WINDOWS_AT_ONCE = 64
 MIN_WINDOWS = 8
@@ -43,14 +43,16 @@ class Scorer:
     def __init__(self, export: Path, landmarker: Path | None) -> None:
         """Without a landmarker, videos are taken to be cropped faces already."""
         self.cfg, weights = read_export(export, SyncNetConfig)
-        self.landmarker, self.device = landmarker, find_device()
+        self.landmarker = landmarker
+        self.device = find_device()
         self.stack_frames = FrameStacker(self.cfg, self.device)
         self.model = build_syncnet(self.cfg, self.stack_frames.shape).to(self.device).eval()
         load_weights(self.model, weights, str(export))
 
     def _tracks(self, path: Path) -> Iterator[tuple[int, Iterable[np.ndarray]]]:
         """Each face track's first frame number and its crops, made as training's were."""
-        fps, size = self.cfg.data.video_fps, (self.cfg.data.resolution,) * 2
+        fps = self.cfg.data.video_fps
+        size = (self.cfg.data.resolution,) * 2
         if not self.landmarker:
             yield 0, media.read_frames(path, fps, size=size)
             return
@@ -60,8 +62,9 @@ class Scorer:
 
     @torch.no_grad()
     def _embed(self, path: Path, start: int, crops: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        """[windows, picture or sound, width] for every window, a few at a time."""
-        data, crops = self.cfg.data, iter(crops)
+        """[windows, image or audio, width] for every window, a few at a time."""
+        data = self.cfg.data
+        crops = iter(crops)
         frames = list(itertools.islice(crops, data.num_frames - 1))
         while fresh := list(itertools.islice(crops, WINDOWS_AT_ONCE)):
             frames += fresh
@@ -71,20 +74,23 @@ class Scorer:
             mels = mel_windows(path, start + np.arange(len(fresh)), data)
             self.heard |= bool(mels.max() > -4)
             yield torch.stack(self.model(stacked, mels.to(self.device)), dim=1).cpu()
-            frames, start = frames[len(fresh) :], start + len(fresh)
+            frames = frames[len(fresh) :]
+            start = start + len(fresh)
 
     def curve(self, path: Path) -> np.ndarray:
         """The mean cosine at each of OFFSETS over all tracks; NaN where too few windows overlap."""
         media.read_soundtrack(path, self.cfg.data.audio_sample_rate, 0, 1)  # fails early if mute
         self.heard = False
-        sums, pairs = np.zeros(len(OFFSETS)), np.zeros(len(OFFSETS))
+        sums = np.zeros(len(OFFSETS))
+        pairs = np.zeros(len(OFFSETS))
         for start, crops in self._tracks(path):
             if not (parts := list(self._embed(path, start, crops))):
                 continue
             visual, audio = torch.cat(parts).unbind(1)
             for n, offset in enumerate(OFFSETS):
                 overlap = max(len(visual) - abs(offset), 0)
-                seen, heard = visual[max(-offset, 0) :][:overlap], audio[max(offset, 0) :][:overlap]
+                seen = visual[max(-offset, 0) :][:overlap]
+                heard = audio[max(offset, 0) :][:overlap]
                 sums[n] += (seen * heard).sum().item()
                 pairs[n] += overlap
         if pairs.max() < MIN_WINDOWS:
@@ -100,7 +106,7 @@ def plot_curves(offsets: np.ndarray, curves: dict[Path, np.ndarray], path: Path)
         axis = axes[0, 0]
         shown = list(curves)[:MAX_PLOTTED]
         lines = [axis.plot(offsets, curves[video])[0] for video in shown]
-        axis.set(xlabel="offset in frames (positive: the sound is late)", ylabel="mean cosine")
+        axis.set(xlabel="offset in frames (positive: the audio is late)", ylabel="mean cosine")
         axis.legend(lines, map(str, shown), fontsize="x-small")
 
 
@@ -111,7 +117,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="a folder with face_landmarker.task")
     parser.add_argument("--cropped", action="store_true", help="the videos are aligned faces")
     parser.add_argument(
-        "--plot", type=chart_path, help=f"a picture of the first {MAX_PLOTTED} curves"
+        "--plot", type=chart_path, help=f"an image of the first {MAX_PLOTTED} curves"
     )
     args = parser.parse_args()
 
@@ -120,7 +126,8 @@ def main() -> None:
         videos += map(Path, find_files(given, media.VIDEO_SUFFIXES)) if given.is_dir() else [given]
     scorer = Scorer(args.export, None if args.cropped else model_path(LANDMARKER, args.models))
     offsets = OFFSETS * FPS / scorer.cfg.data.video_fps  # prepare_faces shifts by these frames
-    curves, skipped = {}, 0
+    curves = {}
+    skipped = 0
     for video in videos:
         try:
             curve = curves[video] = scorer.curve(video)

@@ -16,12 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from lib.config import require
-from lib.distributed import derive_seed
-from lib.errors import BadFile, UserError
-from lib.files import find_files, read_file_list
-from lib.schemas.common import DataConfig
-from lib.stop import ignore_stop_signals
+from ..distributed import derive_seed, gather_by_index, ignore_stop_signals
+from ..errors import BadFile, UserError, require
+from ..files import find_files, read_file_list
+from ..schemas.common import DataConfig
 
 Item = dict[str, Tensor]
 Key = tuple[int, int]  # index, seed
@@ -37,7 +35,7 @@ def list_split(cfg: DataConfig, split: str, suffixes: Collection[str]) -> list[s
     return found + [path for file_list in lists for path in read_file_list(file_list)]
 
 
-def spread(count: int, limit: int) -> list[int]:
+def evenly_spaced(count: int, limit: int) -> list[int]:
     """At most `limit` indices, evenly over range(count)."""
     return [n * count // min(count, limit) for n in range(min(count, limit))]
 
@@ -50,7 +48,8 @@ class FileDataset(Dataset[Item]):
         self.paths = np.array([os.fsencode(path) for path in paths])
         self.repeats = -(-min_length // len(paths))  # a small set still fills a global batch
         self.reported: set[str] = set()
-        probed, errors = spread(len(paths), FILES_PROBED), []
+        probed = evenly_spaced(len(paths), FILES_PROBED)
+        errors = []
         for index in probed:
             try:
                 self.load(index, np.random.default_rng(0))
@@ -80,13 +79,15 @@ class FileDataset(Dataset[Item]):
                 print(f"Skipping {error}", file=sys.stderr, flush=True)
             return None
 
-    def fixed_items(self, count: int) -> Iterator[tuple[int, Item]]:
-        """This rank's share of `count` numbered items, for statistics of the data."""
-        for number in range(dist.get_rank(), count, dist.get_world_size()):
-            yield number, self[derive_seed("file", number), derive_seed("item", number)]
+    def fixed_items(self, count: int) -> list[Item]:
+        """The same `count` items at any world size, for statistics of the data. A collective."""
+        own = range(dist.get_rank(), count, dist.get_world_size())
+        items = {n: self[derive_seed("file", n), derive_seed("item", n)] for n in own}
+        return gather_by_index(items)
 
     def __getitem__(self, key: Key) -> Item:
-        index, rng = key[0] % len(self.paths), np.random.default_rng(key[1])
+        index = key[0] % len(self.paths)
+        rng = np.random.default_rng(key[1])
         for skipped in range(MAX_TRIES):
             if item := self.try_load(index, rng):
                 return item | {"skipped_files": torch.tensor(skipped)}
@@ -94,7 +95,7 @@ class FileDataset(Dataset[Item]):
         raise UserError(f"{MAX_TRIES} training files in a row could not be read")
 
 
-class StepBatches:
+class ResumableBatchSampler:
     """Endless micro-batches of keys, from the step after `start`.
 
     An epoch ends on a whole optimizer step, so a step holds the same items however its global
@@ -102,7 +103,9 @@ class StepBatches:
     """
 
     def __init__(self, sampler: DistributedSampler, batch_size: int, accumulation: int) -> None:
-        self.sampler, self.batch_size, self.accumulation = sampler, batch_size, accumulation
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.accumulation = accumulation
         self.start = 0
 
     def __iter__(self) -> Iterator[list[Key]]:
@@ -143,15 +146,15 @@ def validation_items(
     dataset: FileDataset, cfg: DataConfig, device: torch.device
 ) -> Iterator[tuple[int, Item]]:
     """This rank's share of a fixed set, numbered across ranks, one item at a time, unpadded."""
-    chosen = spread(len(dataset.paths), cfg.num_val_samples)
+    chosen = evenly_spaced(len(dataset.paths), cfg.num_val_samples)
     numbers = range(dist.get_rank(), len(chosen), dist.get_world_size())
-    indices = [chosen[number] for number in numbers]
+    indices = [chosen[index] for index in numbers]
     loader = DataLoader(_Shard(dataset), None, sampler=indices, **loader_options(cfg, device))
-    for number, item in zip(numbers, loader, strict=True):
+    for index, item in zip(numbers, loader, strict=True):
         if item:
-            yield number, to_device(item, device)
+            yield index, to_device(item, device)
 
 
 def shown_items(dataset: FileDataset, cfg: DataConfig) -> list[int]:
     """The numbers of the few validation items that are saved to be seen or heard."""
-    return spread(min(len(dataset.paths), cfg.num_val_samples), ITEMS_SHOWN)
+    return evenly_spaced(min(len(dataset.paths), cfg.num_val_samples), ITEMS_SHOWN)

@@ -5,11 +5,11 @@ import io
 import os
 import re
 
-from lib import media
-from lib.errors import BadFile
-from lib.files import read_text
+from .. import media
+from ..errors import BadFile
+from ..files import read_text
 
-SUFFIXES = media.VIDEO_SUFFIXES | media.PICTURE_SUFFIXES | {".gif"}
+SUFFIXES = media.VIDEO_SUFFIXES | media.IMAGE_SUFFIXES | {".gif"}
 PATH_COLUMNS = ("path", "video", "file", "filename", "file_name", "video_path")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 
@@ -39,7 +39,8 @@ def read_captions(path: str, root: str = "") -> list[tuple[str, str]]:
     else:
         raise BadFile(path, "must start with a file and its caption, or a header such as path,text")
     path_column, caption_column, has_header = columns
-    width, folder = len(first) if has_header else 2, root or os.path.dirname(path)
+    width = len(first) if has_header else 2
+    folder = root or os.path.dirname(path)
 
     reader = csv.reader(
         io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True

@@ -19,11 +19,11 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from lib.errors import BadFile
-from lib.files import atomic_file
-from lib.models.video_encoders import Encoders
-from lib.schemas.dit import DiTConfig
-from lib.streaming import in_blocks
+from ..errors import BadFile
+from ..files import atomic_file
+from ..media.streaming import in_blocks
+from ..models.dit.encoders import Encoders
+from ..schemas.dit import DiTConfig
 
 VERSION = 1
 ITEMS_BETWEEN_MEETINGS = 32  # so that no rank waits long enough to time out
@@ -32,7 +32,8 @@ ITEMS_BETWEEN_MEETINGS = 32  # so that no rank waits long enough to time out
 class LatentCache:
     def __init__(self, cfg: DiTConfig, encoders: Encoders) -> None:
         self.folder = Path(cfg.encoders.cache_dir or Path(cfg.data.train_output_dir, "cache"))
-        self.encoders, data = encoders, cfg.data
+        self.encoders = encoders
+        data = cfg.data
         self.flips = (False, True) if data.flip else (False,)
         self.settings = data.frame_interval, data.height, data.width, data.max_frames, data.flip
 
@@ -67,7 +68,7 @@ class LatentCache:
             sides = torch.stack([frames.flip(2) if flip else frames for flip in self.flips], 1)
             parts.append(self.encoders.encode(sides).cpu())
         if not parts:
-            raise BadFile(path, "holds no picture")
+            raise BadFile(path, "holds no frame")
         self._write(entry, {"moments": torch.cat(parts).contiguous()})  # [frames, flips, 2C, h, w]
 
     def _add_text(self, caption: str) -> None:
@@ -81,7 +82,8 @@ class LatentCache:
         self, rows: Sequence[tuple[str, str]], read_frames: Callable[[str], Iterator[np.ndarray]]
     ) -> None:
         """Adds what is missing, with the rows shared among the ranks. A collective."""
-        rank, world_size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
         turns = tqdm(range(0, len(rows), world_size), "Caching", disable=rank > 0, delay=2)
         for turn, first in enumerate(turns):
             for path, caption in rows[first + rank : first + rank + 1]:

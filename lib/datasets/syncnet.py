@@ -1,4 +1,4 @@
-"""Windows of face frames and of sound, several from each decode."""
+"""Windows of face frames and of audio, several from each decode."""
 
 import itertools
 from pathlib import Path
@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lib import media
-from lib.datasets.base import FileDataset, Item, list_split
-from lib.errors import BadFile
-from lib.mel import SYNC_HOP, sync_mel
-from lib.schemas.syncnet import MELS_PER_SECOND, MIN_NEGATIVE_GAP, SyncDataConfig
+from .. import media
+from ..errors import BadFile
+from ..media.spectral import SYNC_HOP, sync_mel
+from ..schemas.syncnet import MELS_PER_SECOND, MIN_NEGATIVE_GAP, SyncDataConfig
+from .base import FileDataset, Item, list_split
 
 VAL_WINDOWS = 64  # of one clip, at most
 MEL_MARGIN = 3  # mel frames; covers half an FFT and the pre-emphasis
 
 
 def mel_windows(path: Path | str, starts: np.ndarray, cfg: SyncDataConfig) -> Tensor:
-    """The sound of the windows that start at these frames: [windows, 1, 80, mel_length]."""
+    """The audio of the windows that start at these frames: [windows, 1, 80, mel_length]."""
     positions = MELS_PER_SECOND * starts // cfg.video_fps
-    first, end = int(positions.min()) - MEL_MARGIN, int(positions.max()) + cfg.mel_length
+    first = int(positions.min()) - MEL_MARGIN
+    end = int(positions.max()) + cfg.mel_length
     length = (end + MEL_MARGIN - first) * SYNC_HOP
     wave = media.read_soundtrack(path, cfg.audio_sample_rate, first * SYNC_HOP, length)
     mel = sync_mel(torch.from_numpy(wave))
@@ -57,9 +58,10 @@ class _Clips(FileDataset):
             raise BadFile(path, f"{reason} (data.windows_per_clip, data.num_frames)")
         return frames - self.cfg.num_frames + 1
 
-    def read(self, path: str, starts: np.ndarray, sound_starts: np.ndarray, room: int) -> Item:
-        cfg, first = self.cfg, int(starts[0])
-        mels = mel_windows(path, sound_starts, cfg)
+    def read(self, path: str, starts: np.ndarray, audio_starts: np.ndarray, room: int) -> Item:
+        cfg = self.cfg
+        first = int(starts[0])
+        mels = mel_windows(path, audio_starts, cfg)
         needed, windows = np.unique(
             starts[:, None] + np.arange(cfg.num_frames), return_inverse=True
         )
@@ -68,8 +70,8 @@ class _Clips(FileDataset):
         if len(decoded) <= needed[-1] - first:
             raise BadFile(path, "ends before its header says; it may be cut short")
         frames = np.zeros((room, *visible_part(decoded[0], cfg).shape), np.uint8)
-        for slot, number in enumerate(needed):
-            frames[slot] = visible_part(decoded[number - first], cfg)
+        for slot, index in enumerate(needed):
+            frames[slot] = visible_part(decoded[index - first], cfg)
         windows = windows.reshape(len(starts), -1)
         return {"frames": torch.from_numpy(frames), "windows": torch.tensor(windows), "mels": mels}
 
@@ -77,7 +79,7 @@ class _Clips(FileDataset):
 class TrainWindows(_Clips):
     """Random windows of one stretch of a clip.
 
-    With `mismatch`, for the original loss, half the windows get the sound of another moment;
+    With `mismatch`, for the original loss, half the windows get the audio of another moment;
     `in_sync` [windows] says which did not.
     """
 
@@ -86,18 +88,20 @@ class TrainWindows(_Clips):
         super().__init__(cfg, "train", min_length)
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        cfg, path, count = self.cfg, self.path(index), self.cfg.windows_per_clip
+        cfg = self.cfg
+        path = self.path(index)
+        count = self.cfg.windows_per_clip
         positions = self.count_starts(path, max(count, 3 if self.mismatch else 2))
         span = min(cfg.span_frames, positions)
         first = rng.integers(positions - span + 1)
         starts = spaced_choice(rng, span, count)
         in_sync = rng.random(count) < (0.5 if self.mismatch else 1)
-        sound_starts = starts.copy()
+        audio_starts = starts.copy()
         for n in np.flatnonzero(~in_sync):
             far_enough = np.abs(np.arange(span) - starts[n]) >= MIN_NEGATIVE_GAP
-            sound_starts[n] = rng.choice(np.flatnonzero(far_enough))
+            audio_starts[n] = rng.choice(np.flatnonzero(far_enough))
         room = min(count * cfg.num_frames, cfg.span_frames + cfg.num_frames - 1)
-        item = self.read(path, first + starts, first + sound_starts, room)
+        item = self.read(path, first + starts, first + audio_starts, room)
         return item | {"in_sync": torch.from_numpy(in_sync)}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lib import media
-from lib.faces.tracking import Track
+from .. import media
+from .tracking import Track
 
 CROP_SIZE = 256
 CANVAS = (75, 100)  # width, height
@@ -34,7 +34,8 @@ def crop_face(frame: np.ndarray, anchors: np.ndarray, size: int) -> np.ndarray:
     # An affine warp does not filter, so a large face is warped large and then averaged down.
     factor = max(round(abs(turn) * CANVAS[1] / size), 1)
     side = size * factor
-    right, down = turn * CANVAS[0] / side, 1j * turn * CANVAS[1] / side
+    right = turn * CANVAS[0] / side
+    down = 1j * turn * CANVAS[1] / side
     matrix = (right.real, down.real, shift.real, right.imag, down.imag, shift.imag)
     crop = Image.fromarray(frame).transform(
         (side, side),

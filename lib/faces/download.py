@@ -7,8 +7,8 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from lib.errors import BadFile, UserError
-from lib.files import atomic_file
+from ..errors import BadFile, UserError
+from ..files import atomic_file
 
 
 @dataclass(frozen=True)

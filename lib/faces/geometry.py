@@ -1,4 +1,4 @@
-"""From landmarks in a picture to a head in space. Axes are OpenCV's; lengths are metres."""
+"""From landmarks in an image to a head in space. Axes are OpenCV's; lengths are metres."""
 
 import numpy as np
 
@@ -20,10 +20,12 @@ MOUTH = [61, 291, 0, 17]  # the lips' outer corners, top and bottom
 
 def canonical(points: np.ndarray) -> np.ndarray:
     """A face [478, 3] with x across the eyes, y down it, and the origin between the ears."""
-    across, down = points[263] - points[33], points[152] - points[10]
+    across = points[263] - points[33]
+    down = points[152] - points[10]
     span = np.linalg.norm(across)
     down = down - across * (down @ across) / span**2
-    x, y = across / span, down / np.linalg.norm(down)
+    x = across / span
+    y = down / np.linalg.norm(down)
     origin = (points[234] + points[454]) / 2
     return (points - origin) @ np.stack([x, y, np.cross(x, y)], 1) * EYE_SPAN / span
 
@@ -33,17 +35,19 @@ def fit_similarity(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Scales [F], rotations [F, 3, 3] and shifts [F, 3] that take the reference's stable landmarks
     to those of each of `points` [F, 478, 3]."""
-    source, target = reference[STABLE].astype(float), points[:, STABLE].astype(float)
+    source = reference[STABLE].astype(float)
+    target = points[:, STABLE].astype(float)
     centred = source - source.mean(0)
     u, singular, vt = np.linalg.svd(target.swapaxes(1, 2) @ centred)
     sign = np.sign(np.linalg.det(u @ vt))  # never a mirror
     u[:, :, 2] *= sign[:, None]
     singular[:, 2] *= sign
-    rotations, scales = u @ vt, singular.sum(1) / np.square(centred).sum()
+    rotations = u @ vt
+    scales = singular.sum(1) / np.square(centred).sum()
     return scales, rotations, target.mean(1) - scales[:, None] * (rotations @ source.mean(0))
 
 
-def lift(landmarks: np.ndarray) -> np.ndarray:
+def unproject(landmarks: np.ndarray) -> np.ndarray:
     """Landmarks [F, 478, 3], in crop widths with relative depth, to the camera's space."""
     reference = np.mean([canonical(face) for face in landmarks], 0)
     scales = fit_similarity(reference, landmarks)[0][:, None]
@@ -55,7 +59,7 @@ def lift(landmarks: np.ndarray) -> np.ndarray:
 def unpose(points: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Camera-space faces as shapes [F, 478, 3] at the reference's size, and poses [F, 3, 4].
 
-    A larger head further off makes the same picture, so each pose is rigid.
+    A larger head further off makes the same image, so each pose is rigid.
     """
     scales, rotations, shifts = fit_similarity(reference, points)
     shapes = (points - shifts[:, None]) @ rotations / scales[:, None, None]

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lib import media
-from lib.errors import BadFile, UserError
+from .. import media
+from ..errors import BadFile, UserError
 
 MAX_HOURS = 4  # a video's landmarks are held in memory, at 1 GB an hour
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
@@ -67,9 +67,9 @@ def _detect(
     frames: Iterable[np.ndarray], fps: float, model: Path
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
     with quiet_mediapipe() as mp, _landmarker(mp.tasks, model) as landmarker:
-        for number, frame in enumerate(frames):
+        for index, frame in enumerate(frames):
             image = mp.Image(mp.ImageFormat.SRGB, np.ascontiguousarray(frame))
-            faces = landmarker.detect_for_video(image, round(1000 * number / fps)).face_landmarks
+            faces = landmarker.detect_for_video(image, round(1000 * index / fps)).face_landmarks
             if not faces:
                 yield frame, None
                 continue
@@ -93,12 +93,10 @@ def _jumped(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.linalg.norm((after - before)[:, :2], axis=1).mean() > MAX_MOVE * size)
 
 
-def _is_cut(changes: list[float], number: int) -> bool:
+def _is_cut(changes: list[float], index: int) -> bool:
     # The second largest neighbour: repeated frames change by nothing, and a flash changes twice.
-    near = sorted(
-        [0.0, 0.0, *changes[max(number - 5, 0) : number], *changes[number + 1 : number + 6]]
-    )
-    return changes[number] > max(CUT_CHANGE, CUT_RATIO * near[-2])
+    near = sorted([0.0, 0.0, *changes[max(index - 5, 0) : index], *changes[index + 1 : index + 6]])
+    return changes[index] > max(CUT_CHANGE, CUT_RATIO * near[-2])
 
 
 def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[Track]:
@@ -113,12 +111,12 @@ def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[T
         previous = frame
 
     runs: list[tuple[int, list[np.ndarray]]] = []
-    for number, face in enumerate(faces):
+    for index, face in enumerate(faces):
         if face is None:
             continue
-        last = faces[number - 1] if number else None
-        if last is None or _jumped(last, face) or _is_cut(changes, number):
-            runs.append((number, []))
+        last = faces[index - 1] if index else None
+        if last is None or _jumped(last, face) or _is_cut(changes, index):
+            runs.append((index, []))
         runs[-1][1].append(face)
     return [Track(start, np.stack(run)) for start, run in runs]
 
@@ -132,3 +130,6 @@ def long_tracks(video: Path, fps: float, model: Path, min_frames: int) -> list[T
     if max(map(len, tracks)) < min_frames:
         raise BadFile(video, f"no face stays in view for {min_frames} frames")
     return [track for track in tracks if len(track) >= min_frames]
+
+
+FPS = 25

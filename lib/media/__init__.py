@@ -1,47 +1,47 @@
-"""All decoding and encoding of sound and video, through PyAV.
+"""All decoding and encoding of audio and video, through PyAV.
 
-Pictures are uint8 RGB arrays [height, width, 3], upright and with square pixels. Sound is
-float32 [channels, samples]. A video's clock starts at its first frame, for picture and sound.
+Images are uint8 RGB arrays [height, width, 3], upright and with square pixels. Audio is
+float32 [channels, samples]. A video's clock starts at its first frame, for frames and audio.
 Anything wrong with a file raises BadFile.
 """
 
-from lib.media.sound import (
-    has_sound,
-    read_sound,
+from .audio import (
+    audio_info,
+    has_audio,
+    read_audio,
     read_soundtrack,
     resample,
-    sound_info,
-    stream_sound,
-    write_sound,
+    stream_audio,
+    write_audio,
 )
-from lib.media.video import (
+from .video import (
     count_frames,
     frame_rate,
     read_frames,
-    read_picture,
+    read_image,
     resize,
-    write_picture,
+    write_image,
     write_video,
 )
 
 __all__ = [
+    "audio_info",
     "count_frames",
     "frame_rate",
-    "has_sound",
+    "has_audio",
+    "read_audio",
     "read_frames",
-    "read_picture",
-    "read_sound",
+    "read_image",
     "read_soundtrack",
     "resample",
     "resize",
-    "sound_info",
-    "stream_sound",
-    "write_picture",
-    "write_sound",
+    "stream_audio",
+    "write_audio",
+    "write_image",
     "write_video",
 ]
 
-PICTURE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
+IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
 VIDEO_SUFFIXES = frozenset(
     ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .webm .wmv".split()
 )

@@ -10,8 +10,8 @@ from typing import Any
 import av
 from av.container import InputContainer, OutputContainer
 
-from lib.errors import BadFile, Unreadable
-from lib.files import atomic_file
+from ..errors import BadFile, Unreadable
+from ..files import atomic_file
 
 MAX_PIXELS = 250_000_000
 MAX_BAD_PACKETS = 25  # in a row
@@ -23,7 +23,8 @@ def open_input(path: Path | str) -> Iterator[InputContainer]:
         # An absolute path, or FFmpeg would take "take:1.mp4" for a protocol.
         # And no patterns, or it would take "100%d.jpg" for a numbered series.
         # Without fastseek, a seek in an MP3 reads all that comes before.
-        name, options = os.path.abspath(path), {"pattern_type": "none", "fflags": "+fastseek"}
+        name = os.path.abspath(path)
+        options = {"pattern_type": "none", "fflags": "+fastseek"}
         with av.open(name, container_options=options, metadata_errors="replace") as container:
             yield container
     except av.FFmpegError as error:
@@ -39,12 +40,12 @@ def video_stream(container: InputContainer) -> av.VideoStream:
                 )
             stream.codec_context.thread_count = 1  # the callers are parallel already
             return stream
-    raise BadFile(container.name, "has no picture")
+    raise BadFile(container.name, "has no video")
 
 
 def audio_stream(container: InputContainer) -> av.AudioStream:
     if not container.streams.audio or not container.streams.audio[0].codec_context:
-        raise BadFile(container.name, "has no sound")
+        raise BadFile(container.name, "has no audio")
     return container.streams.audio[0]
 
 
@@ -68,9 +69,11 @@ def _decode(container: InputContainer, stream: Any) -> Iterator[Any]:
     bad_in_a_row = 0
     for packet in container.demux(stream):
         try:
-            frames, bad_in_a_row = packet.decode(), 0
+            frames = packet.decode()
+            bad_in_a_row = 0
         except av.InvalidDataError:
-            frames, bad_in_a_row = [], bad_in_a_row + 1
+            frames = []
+            bad_in_a_row = bad_in_a_row + 1
             if bad_in_a_row > MAX_BAD_PACKETS:
                 raise
         for frame in frames:

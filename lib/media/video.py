@@ -11,17 +11,10 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from lib.errors import BadFile
-from lib.files import atomic_file
-from lib.media.container import (
-    decode_from,
-    duration,
-    open_input,
-    open_output,
-    start_time,
-    video_stream,
-)
-from lib.media.sound import encode_sound
+from ..errors import BadFile
+from ..files import atomic_file
+from .audio import encode_audio
+from .container import decode_from, duration, open_input, open_output, start_time, video_stream
 
 # A browser's recording states no frame rate, and FFmpeg then reports the rate of its clock.
 CLOCK_RATE = 1000
@@ -53,14 +46,17 @@ def _on_screen(
     Where a camera dropped frames, holding the last one would make lips late on average, so the
     next one comes up to a period early.
     """
-    time, shown, shown_at = next(times), None, origin - period
+    time = next(times)
+    shown = None
+    shown_at = origin - period
     for frame in frames:
         begins = shown_at + period if frame.pts is None else frame.time
         early = min(max(begins - shown_at - period, 0) / 2, period)
         while shown is not None and time < begins - early:
             yield shown
             time = next(times)
-        shown, shown_at = frame, begins
+        shown = frame
+        shown_at = begins
     while shown is not None and time < shown_at + period:
         yield shown
         time = next(times)
@@ -91,36 +87,39 @@ def read_frames(
         stream = video_stream(container)
         origin = start_time(stream)
         # Mid-frame times are safe from rounded timestamps, and add no lag on average.
-        times = (origin + (number + 0.499) / fps for number in itertools.count(start))
+        times = (origin + (index + 0.499) / fps for index in itertools.count(start))
         decoded = decode_from(container, stream, origin + (start and start + 0.499) / fps)
-        scaler, orientation = VideoReformatter(), None
+        scaler = VideoReformatter()
+        orientation = None
         for frame in _on_screen(decoded, times, origin, 1 / float(stream.guessed_rate or fps)):
             mirrored, turns = orientation = orientation or _orientation(frame)
-            height, width = frame.height, round(frame.width * (stream.sample_aspect_ratio or 1))
+            height = frame.height
+            width = round(frame.width * (stream.sample_aspect_ratio or 1))
             wanted = (height, width) if not size else size[::-1] if turns % 2 else size
             zoom = max(wanted[0] / height, wanted[1] / width)
             height, width = (round(height * zoom), round(width * zoom)) if crop else wanted
             rgb = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
-            top, left = (height - wanted[0]) // 2, (width - wanted[1]) // 2
-            picture = rgb.to_ndarray()[top : top + wanted[0], left : left + wanted[1]]
-            yield np.rot90(picture[::-1] if mirrored else picture, turns)
+            top = (height - wanted[0]) // 2
+            left = (width - wanted[1]) // 2
+            image = rgb.to_ndarray()[top : top + wanted[0], left : left + wanted[1]]
+            yield np.rot90(image[::-1] if mirrored else image, turns)
 
 
-def read_picture(path: Path | str, size: tuple[int, int] | None = None) -> np.ndarray:
+def read_image(path: Path | str, size: tuple[int, int] | None = None) -> np.ndarray:
     """A still, or a video's first frame; with `size`, scaled to cover it and cut."""
     for frame in read_frames(path, 1000, 0, size, crop=True):
         return frame
-    raise BadFile(path, "holds no picture")
+    raise BadFile(path, "holds no frame")
 
 
-def write_picture(path: Path, picture: np.ndarray) -> None:
+def write_image(path: Path, image: np.ndarray) -> None:
     with atomic_file(path) as temporary:
-        Image.fromarray(picture).save(temporary)
+        Image.fromarray(image).save(temporary)
 
 
-def resize(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Scales as `read_frames` does."""
-    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
     return frame.reformat(size[1], size[0], interpolation="AREA", threads=1).to_ndarray()
 
 
@@ -132,7 +131,7 @@ def write_video(
     rate: int = 16000,
     keyframe_interval: int = 16,  # bounds what a seek decodes and throws away
 ) -> None:
-    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with mono `sound` as AAC."""
+    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with mono `audio` as AAC."""
     frames = iter(frames)
     first = next(frames)
     options = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "threads": "1"}
@@ -140,11 +139,12 @@ def write_video(
         video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         assert isinstance(video, av.VideoStream)
         video.height, video.width = (2 * math.ceil(side / 2) for side in first.shape[:2])
-        video.pix_fmt, video.gop_size = "yuv420p", keyframe_interval
+        video.pix_fmt = "yuv420p"
+        video.gop_size = keyframe_interval
         if sound is not None:
             audio = container.add_stream("aac", rate, layout="mono", bit_rate=64000)
-            container.mux(list(encode_sound(audio, [sound[None]], rate)))
-        for picture in itertools.chain([first], frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+            container.mux(list(encode_audio(audio, [sound[None]], rate)))
+        for image in itertools.chain([first], frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
             container.mux(video.encode(frame))
         container.mux(video.encode(None))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lib.errors import UserError
+from ..errors import UserError
 
 
 def load_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
@@ -46,7 +46,7 @@ def vae_stride(config: Mapping[str, Any]) -> int:
 
 
 class ImageNetScaling(nn.Module):
-    """From pictures [B, 3, H, W] in [0, 1] to what DINOv2 and VGG were trained on."""
+    """From images [B, 3, H, W] in [0, 1] to what DINOv2 and VGG were trained on."""
 
     moments: Tensor
 
@@ -55,5 +55,5 @@ class ImageNetScaling(nn.Module):
         moments = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
         self.register_buffer("moments", moments[..., None, None], persistent=False)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return (pictures - self.moments[0]) / self.moments[1]
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.moments[0]) / self.moments[1]

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import FREE, POSITIVE, Count, Positive, Weight, require
-from lib.schemas.common import Config, DataConfig, PatchDiscriminatorConfig
+from ..config import FREE, POSITIVE, Count, Positive, Weight
+from ..errors import require
+from .common import Config, DataConfig, PatchDiscriminatorConfig
 
 PATCH_REACH = 24  # the least that the discriminator's convolutions can reduce
 
@@ -67,7 +68,9 @@ class AutoencoderConfig(Config):
     def check(self) -> None:
         super().check()
         self.discriminator.optimizer.check("discriminator.optimizer")
-        mel, model, frames = self.mel, self.model, self.data.crop_frames
+        mel = self.mel
+        model = self.model
+        frames = self.data.crop_frames
         require(2 * mel.hop <= mel.n_fft, "mel.hop must be at most half of mel.n_fft")
         require(
             mel.low < mel.high <= mel.sample_rate / 2,

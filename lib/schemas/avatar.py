@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import FREE, NOT_NEGATIVE, Count, Rule, one_of, require, walk
-from lib.schemas.common import Config, DataConfig, OptimizerConfig, PatchDiscriminatorConfig
+from ..config import FREE, NOT_NEGATIVE, Count, Rule, one_of, walk
+from ..errors import require
+from .common import Config, DataConfig, OptimizerConfig, PatchDiscriminatorConfig
 
 Schedule = Annotated[list[float], NOT_NEGATIVE]  # a weight, or [first, last, steps between]
 

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of, require
-from lib.schemas.common import Config, DataConfig, DiscriminatorConfig, OptimizerConfig
+from ..config import POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..errors import require
+from .common import Config, DataConfig, DiscriminatorConfig, OptimizerConfig
 
 MAX_RATE = 384_000
 MIN_SAMPLES = 2048  # the longest FFT of a loss or a discriminator
@@ -58,7 +59,7 @@ class CodecDataConfig(DataConfig):
 
 @dataclass
 class QuantizerConfig:
-    start_step: Count = 1  # before it, the decoder gets the unquantised latent
+    start_step: Count = 1  # before it, the decoder gets the unquantized latent
     decay: Share = 0.99
     dead_below: Share = 0.1  # of the mean usage
     dropout: Annotated[float, Rule(lambda share: 0 <= share <= 1, "0 to 1")] = 1.0
@@ -115,7 +116,8 @@ class CodecConfig(Config):
 
     def check(self) -> None:
         super().check()
-        model, loss = self.model, self.loss
+        model = self.model
+        loss = self.loss
         self.discriminator.optimizer.check("discriminator.optimizer")
         require(self.discriminator.kinds, "discriminator.kinds is empty")
         require(self.discriminator.n_ffts, "discriminator.n_ffts is empty")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import FREE, Count, Natural, Positive, Rule, Share, Weight, one_of, require
+from ..config import FREE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..errors import require
 
 
 @dataclass
@@ -21,7 +22,8 @@ class DataConfig:
 
     def sources(self, split: str) -> tuple[list[str], list[str]]:
         """The folders and the file lists of "train" or "val"."""
-        folders, lists = getattr(self, f"{split}_data_dir"), getattr(self, f"{split}_fileslist")
+        folders = getattr(self, f"{split}_data_dir")
+        lists = getattr(self, f"{split}_fileslist")
         require(folders or lists, f"set data.{split}_data_dir or data.{split}_fileslist")
         return ([], lists) if lists else (folders, [])
 
@@ -63,8 +65,8 @@ class DiscriminatorConfig:
         return self.enabled and since >= 0 and since % self.every == 0
 
     def ramp_at(self, step: int) -> float:
-        ramp = (step + 1 - self.start_step - self.warmup_steps) / self.ramp_steps
-        return min(max(ramp, 0.0), 1.0) if self.enabled else 0.0
+        adv_scale = (step + 1 - self.start_step - self.warmup_steps) / self.ramp_steps
+        return min(max(adv_scale, 0.0), 1.0) if self.enabled else 0.0
 
 
 @dataclass

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import FREE, POSITIVE, Count, Natural, Positive, Share, Weight, one_of, require
-from lib.schemas.common import Config, DataConfig, OptimizerConfig
+from ..config import FREE, POSITIVE, Count, Natural, Positive, Share, Weight, one_of
+from ..errors import require
+from .common import Config, DataConfig, OptimizerConfig
 
 SCHEDULERS = {"iddpm": ("ddim", "ddpm", "dpm++"), "flow": ("euler", "dpm++")}  # default first
 
@@ -85,7 +86,9 @@ class DiTConfig(Config):
 
     def check(self) -> None:
         super().check()
-        data, model, schedulers = self.data, self.model, SCHEDULERS[self.diffusion.kind]
+        data = self.data
+        model = self.model
+        schedulers = SCHEDULERS[self.diffusion.kind]
         require(len(model.patch) == 3, "model.patch must be [frames, height, width]")
         require(
             model.width % model.heads == model.width % 4 == 0,

@@ -4,22 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from lib.config import (
-    FREE,
-    POSITIVE,
-    Count,
-    Natural,
-    Positive,
-    Rule,
-    Share,
-    Weight,
-    one_of,
-    require,
-)
-from lib.schemas.common import CheckpointConfig, Config, DataConfig
+from ..config import FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..errors import require
+from .common import CheckpointConfig, Config, DataConfig
 
 MELS_PER_SECOND = 80
-MIN_NEGATIVE_GAP = 2  # frames; sound one frame off is as good as in sync
+MIN_NEGATIVE_GAP = 2  # frames; audio one frame off is as good as in sync
 
 
 def _is_factor(factor: Any) -> bool:

@@ -37,7 +37,8 @@ class Counter(TorchDispatchMode):
 
 
 def main() -> None:
-    counter, first_seen = Counter(), dict[torch.optim.Optimizer, int]()
+    counter = Counter()
+    first_seen = dict[torch.optim.Optimizer, int]()
 
     def stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if optimizer in first_seen:

@@ -12,7 +12,8 @@ from tools.demo import faces, heads, shapes, sounds
 FILES = 16
 EAGER = "run.compile=false run.channels_last=false"
 ADVERSARIAL = "discriminator.start_step=1 discriminator.warmup_steps=0 discriminator.ramp_steps=1"
-JOINT, CHECKPOINTING = "model.attention=joint", "model.gradient_checkpointing=true"
+JOINT = "model.attention=joint"
+CHECKPOINTING = "model.gradient_checkpointing=true"
 T5_SMALL = {"d_model": 512, "d_ff": 1024, "num_layers": 8, "num_heads": 6}
 T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 
@@ -66,20 +67,22 @@ def _footage(rng: np.random.Generator, side: int, count: int) -> list[np.ndarray
 
 
 def write_face_clips(folder: Path, rng: np.random.Generator) -> None:
-    for number in range(FILES):
-        frames, sound = _footage(rng, 256, 125), rng.normal(0, 0.1, 5 * 16000)
-        media.write_video(folder / "train" / f"{number}.mp4", frames, 25, sound)
+    for index in range(FILES):
+        frames = _footage(rng, 256, 125)
+        audio = rng.normal(0, 0.1, 5 * 16000)
+        media.write_video(folder / "train" / f"{index}.mp4", frames, 25, audio)
         media.write_video(
-            folder / "ordinary" / f"{number}.mp4", frames, 25, sound, keyframe_interval=250
+            folder / "ordinary" / f"{index}.mp4", frames, 25, audio, keyframe_interval=250
         )
 
 
 def _write_captioned(folder: Path, full: bool, rng: np.random.Generator) -> None:
     from diffusers import AutoencoderKL
 
-    caption, count = "a drawn face talks in front of a wall", FILES if full else 4
-    for number in range(count):
-        media.write_video(folder / f"{number}.mp4", _footage(rng, 256 if full else 64, 75), 25)
+    caption = "a drawn face talks in front of a wall"
+    count = FILES if full else 4
+    for index in range(count):
+        media.write_video(folder / f"{index}.mp4", _footage(rng, 256 if full else 64, 75), 25)
     (folder / "train.csv").write_text("".join(f"{n}.mp4,{caption}\n" for n in range(count)))
     blocks = ["DownEncoderBlock2D"] * 4, ["UpDecoderBlock2D"] * 4
     AutoencoderKL(3, 3, *blocks, [128, 256, 512, 512], 2).save_pretrained(folder / "vae")
@@ -91,7 +94,7 @@ def _write_captioned(folder: Path, full: bool, rng: np.random.Generator) -> None
 def _write_heads(folder: Path, full: bool, rng: np.random.Generator) -> None:
     from safetensors.torch import save_file
 
-    from lib.losses.pictures import vgg_features
+    from lib.models.avatar.losses import vgg_features
 
     heads.write(folder / "clips", FILES, rng, 512 if full else 256)
     heads.write_dinov2(folder / "dinov2", *((1024, 24, 16) if full else (384, 12, 6)))
@@ -100,7 +103,8 @@ def _write_heads(folder: Path, full: bool, rng: np.random.Generator) -> None:
 
 def write_media(script: str, size: str, folder: Path) -> list[str]:
     """Generated data, and random encoders of the real size. Returns the settings that use them."""
-    rng, clips = np.random.default_rng(0), folder / "train"
+    rng = np.random.default_rng(0)
+    clips = folder / "train"
     torch.manual_seed(0)
     if script == "dit":
         _write_captioned(folder, size == "full", rng)
@@ -109,13 +113,14 @@ def write_media(script: str, size: str, folder: Path) -> list[str]:
     models = []
     if script == "avatar":
         _write_heads(folder, size == "full", rng)
-        clips, models = folder / "clips", [f"model.encoder={folder}/dinov2", f"model.vgg={folder}"]
+        clips = folder / "clips"
+        models = [f"model.encoder={folder}/dinov2", f"model.vgg={folder}"]
     elif script == "syncnet":
         write_face_clips(folder, rng)
     else:
-        for number in range(FILES):
+        for index in range(FILES):
             tunes = [sounds.tune(rng)[None] for _ in range(8)]
-            media.write_sound(
-                clips / f"{number}.flac", media.resample(tunes, 1, sounds.RATE, 44100), 44100, 1
+            media.write_audio(
+                clips / f"{index}.flac", media.resample(tunes, 1, sounds.RATE, 44100), 44100, 1
             )
     return [f"data.train_data_dir={clips}", f"data.val_data_dir={clips}", *models]

@@ -8,21 +8,23 @@ from PIL import Image, ImageDraw
 from scipy.spatial import Delaunay
 from scipy.spatial.transform import Rotation
 
+from lib.faces.clips import write_clip
 from lib.faces.geometry import CAMERA, EYES, FOCAL, LIPS, MOUTH, project
-from lib.faces.heads import write_clip
 
-FRAMES, SIZE, DISTANCE = 12, 64, 0.76
+FRAMES = 12
+SIZE = 64
+DISTANCE = 0.76
 RADII = np.array([0.075, 0.09])
 MOUTH_HEIGHT = 0.045
 
 
 def flat_face(opening: float) -> np.ndarray:
     """478 landmarks [x, y]; those that the rig knows by number are in their places."""
-    numbers = np.arange(478)
-    angles = 2.4 * numbers
+    indices = np.arange(478)
+    angles = 2.4 * indices
     points = (
         RADII
-        * np.sqrt(numbers * 211 % 478 / 478)[:, None]
+        * np.sqrt(indices * 211 % 478 / 478)[:, None]
         * np.stack([np.cos(angles), np.sin(angles)], 1)
     )
     points[[10, 152, 234, 454]] = RADII * [(0, -1), (0, 1), (-1, 0), (1, 0)]
@@ -33,14 +35,10 @@ def flat_face(opening: float) -> np.ndarray:
         for eye, x in zip(EYES, (-0.045, 0.045), strict=True)
     ]
     for (upper, lower), start, end, y, up, down in edges:
-        x, arch = (
-            np.linspace(start, end, len(upper)),
-            np.sin(np.linspace(0, np.pi, len(upper))) ** 2,
-        )
-        points[upper], points[lower] = (
-            np.stack([x, y - up * arch], 1),
-            np.stack([x, y + down * arch], 1),
-        )
+        x = np.linspace(start, end, len(upper))
+        arch = np.sin(np.linspace(0, np.pi, len(upper))) ** 2
+        points[upper] = np.stack([x, y - up * arch], 1)
+        points[lower] = np.stack([x, y + down * arch], 1)
     points[MOUTH] = points[[78, 308, 13, 14]] + 0.005 * np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
     return points
 
@@ -48,7 +46,8 @@ def flat_face(opening: float) -> np.ndarray:
 def triangles() -> np.ndarray:
     points = flat_face(0)
     mesh = Delaunay(points).simplices
-    above, beside = points[mesh, 1] - MOUTH_HEIGHT, np.abs(points[mesh, 0]).max(1) > 0.028
+    above = points[mesh, 1] - MOUTH_HEIGHT
+    beside = np.abs(points[mesh, 0]).max(1) > 0.028
     return mesh[beside | (above.min(1) * above.max(1) >= 0)]  # open at the mouth
 
 
@@ -66,16 +65,16 @@ def _draw(shapes: list[tuple[np.ndarray, np.ndarray]], size: int) -> np.ndarray:
 
 def talking_head(rng: np.random.Generator, size: int) -> tuple[list[np.ndarray], np.ndarray]:
     """RGBA crops, and their landmarks as a tracker would give them."""
-    skin, hair, shirt = (
-        rng.integers(130, 250, 3),
-        rng.integers(10, 140, 3),
-        rng.integers(20, 240, 3),
-    )
+    skin = rng.integers(130, 250, 3)
+    hair = rng.integers(10, 140, 3)
+    shirt = rng.integers(20, 240, 3)
     angles = np.linspace(0, 2 * np.pi, 40)
     ring = np.stack([np.cos(angles), np.sin(angles), 0 * angles], 1)
-    crops, landmarks = [], []
+    crops = []
+    landmarks = []
     for _ in range(FRAMES):
-        turn, opening = Rotation.from_rotvec(rng.uniform(-0.15, 0.15, 3)), rng.random()
+        turn = Rotation.from_rotvec(rng.uniform(-0.15, 0.15, 3))
+        opening = rng.random()
         place = np.array([*rng.uniform(-0.01, 0.01, 2), DISTANCE])
         face = turn.apply(_in_relief(flat_face(opening))) + place
         chin = np.array([0, 0.008 * opening, 0])
@@ -105,7 +104,7 @@ def write_dinov2(folder: Path, width: int, depth: int, heads: int) -> None:
 
 
 def write(folder: Path, count: int, rng: np.random.Generator, size: int = SIZE) -> None:
-    for number in range(count):
-        write_clip(f"{folder}/{number:03d}", *talking_head(rng, size), triangles())
+    for index in range(count):
+        write_clip(f"{folder}/{index:03d}", *talking_head(rng, size), triangles())
     if folder.name == "train":
         write_dinov2(folder.parent / "dinov2", 32, 2, 2)

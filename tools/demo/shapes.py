@@ -9,14 +9,16 @@ import torch.nn.functional as F
 
 from lib import media
 
-SIZE, FRAMES = 32, 4
+SIZE = 32
+FRAMES = 4
 COLOURS = {"red": (230, 50, 40), "green": (60, 210, 80), "blue": (60, 110, 250)}
 DIRECTIONS = {"to the left": (-1, 0), "to the right": (1, 0), "up": (0, -1), "down": (0, 1)}
 VAE_STEPS_PER_FILE = 5
 
 
 def moving_ball(rng: np.random.Generator) -> tuple[np.ndarray, str]:
-    colour, direction = rng.choice(list(COLOURS)), rng.choice(list(DIRECTIONS))
+    colour = rng.choice(list(COLOURS))
+    direction = rng.choice(list(DIRECTIONS))
     # From the middle: a demo is too short to tell a path across from the same path backwards.
     travel = np.linspace(0, 9, FRAMES)[:, None] * DIRECTIONS[direction]
     centres = SIZE / 2 + rng.uniform(-2, 2, 2) + travel  # [frames, xy]
@@ -64,9 +66,9 @@ def write_vae(folder: Path, steps: int, rng: np.random.Generator) -> None:
 
 def write(folder: Path, count: int, rng: np.random.Generator) -> None:
     rows = []
-    for number in range(count):
+    for index in range(count):
         frames, caption = moving_ball(rng)
-        rows.append((f"{folder.name}/{number:03d}.mp4", caption))
+        rows.append((f"{folder.name}/{index:03d}.mp4", caption))
         media.write_video(folder.parent / rows[-1][0], frames, 4)
     with open(folder.with_suffix(".csv"), "w", newline="") as file:
         csv.writer(file).writerows(rows)

@@ -1,0 +1,125 @@
+"""Mels from audio files, computed on the device, or from Amphion's .npy files."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from .. import media
+from ..errors import BadFile
+from ..media.spectral import log_mel
+from ..media.streaming import apply_in_chunks
+from ..schemas.autoencoder import AutoencoderConfig, MelConfig
+from .base import FileDataset, Item, list_split
+from .codec import random_segment
+
+SUFFIXES = media.AUDIO_SUFFIXES | {".npy"}
+BLOCK_FRAMES = 4096
+CROPS_FOR_SCALE = 64
+
+
+def _is_array(path: Path | str) -> bool:
+    return Path(path).suffix.lower() == ".npy"
+
+
+def open_array(path: Path | str, leading: tuple[int, ...]) -> np.ndarray:
+    """A .npy of floats [*leading, steps], mapped and not read."""
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError, EOFError) as error:
+        raise BadFile(path, f"cannot be read as an array ({error})") from None
+    if (
+        array.shape[:-1] not in (leading, (1, *leading))
+        or array.dtype.kind != "f"
+        or not array.size
+    ):
+        wanted = ", ".join(map(str, leading))
+        raise BadFile(path, f"holds {array.dtype} {array.shape}, not floats ({wanted}, length)")
+    return array.reshape(*leading, -1)
+
+
+def read_steps(path: Path | str, array: np.ndarray, start: int, count: int) -> Tensor:
+    part = np.array(array[..., start : start + count], np.float32)
+    if not np.isfinite(part).all():
+        raise BadFile(path, "holds values that are not numbers")
+    return torch.from_numpy(part)
+
+
+def stream_mel(path: Path | str, cfg: MelConfig) -> Iterator[Tensor]:
+    """A whole file's mel, in pieces [bands, frames]."""
+    if _is_array(path):
+        array = open_array(path, (cfg.bands,))
+        starts = range(0, array.shape[-1], BLOCK_FRAMES)
+        return (read_steps(path, array, start, BLOCK_FRAMES) for start in starts)
+    waves = map(torch.from_numpy, media.stream_audio(path, cfg.sample_rate, 1))
+    sizes = BLOCK_FRAMES * cfg.hop, math.ceil(cfg.n_fft / cfg.hop) * cfg.hop
+    return apply_in_chunks(lambda wave: log_mel(wave, cfg)[0], waves, *sizes, Fraction(1, cfg.hop))
+
+
+class TrainCrops(FileDataset):
+    """An item is
+    wave    [samples], from an audio file; or
+    mel     [bands, crop_frames], from an array. `is_wave` says which
+    frames  how many frames are not padding
+    noise   [latent channels, height, width], for the posterior draw
+    """
+
+    def __init__(self, cfg: AutoencoderConfig, min_length: int) -> None:
+        self.cfg = cfg
+        super().__init__(list_split(cfg.data, "train", SUFFIXES), min_length)
+
+    def load(self, index: int, rng: np.random.Generator) -> Item:
+        path = self.path(index)
+        cfg = self.cfg.mel
+        crop = self.cfg.data.crop_frames
+        wave = torch.zeros(0)
+        mel = torch.zeros(cfg.bands, 0)
+        if _is_array(path):
+            array = open_array(path, (cfg.bands,))
+            mel = read_steps(
+                path, array, int(rng.integers(max(array.shape[1] - crop, 0) + 1)), crop
+            )
+        else:
+            wave = random_segment(path, cfg.sample_rate, 1, crop * cfg.hop, rng)[0]
+        model = self.cfg.model
+        latent = model.latent_channels, cfg.bands // model.stride, crop // model.stride
+        return {
+            "wave": F.pad(wave, (0, crop * cfg.hop - len(wave))),
+            "mel": F.pad(mel, (0, crop - mel.shape[1])),
+            "is_wave": torch.tensor(not _is_array(path)),
+            "frames": torch.tensor(mel.shape[1] or math.ceil(len(wave) / cfg.hop)),
+            "noise": torch.from_numpy(rng.standard_normal(latent, np.float32)),
+        }
+
+
+def batch_mels(batch: Item, cfg: MelConfig) -> tuple[Tensor, Tensor]:
+    """Mels [B, 1, bands, frames], padded with silence, and their mask [B, 1, 1, frames]."""
+    mel = log_mel(batch["wave"], cfg).where(batch["is_wave"][:, None, None], batch["mel"])[:, None]
+    mask = torch.arange(mel.shape[-1], device=mel.device) < batch["frames"][:, None, None, None]
+    return mel.where(mask, math.log(cfg.floor)), mask
+
+
+class ValMels(FileDataset):
+    """mel [1, bands, frames], of a whole file."""
+
+    def __init__(self, cfg: AutoencoderConfig) -> None:
+        self.cfg = cfg.mel
+        super().__init__(list_split(cfg.data, "val", SUFFIXES))
+
+    def load(self, index: int, rng: np.random.Generator) -> Item:
+        return {"mel": torch.cat(list(stream_mel(self.path(index), self.cfg)), -1)[None]}
+
+
+def fixed_mels(train_set: TrainCrops) -> list[Tensor]:
+    """Some training crops [1, bands, frames] without their padding. A collective."""
+    mels = []
+    for item in train_set.fixed_items(CROPS_FOR_SCALE):
+        mel, mask = batch_mels(default_collate([item]), train_set.cfg.mel)
+        mels.append(mel[0, ..., : int(mask.sum())])
+    return mels

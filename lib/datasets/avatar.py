@@ -1,0 +1,173 @@
+"""A source photo and target views of one head, from prepare_heads' clips or from VHAP's."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import media
+from ..errors import BadFile, require
+from ..faces.clips import read_arrays, read_crop, read_track
+from ..faces.flame import face_and_mouth, pose_flame, read_flame
+from ..faces.geometry import CAMERA, MOUTH, project
+from ..faces.landmark_rig import fit_expressions, fit_rig, joints_for
+from ..faces.rig import Rig
+from ..files import read_json
+from ..schemas.avatar import AvatarConfig
+from .base import FileDataset, Item, evenly_spaced, list_split
+
+BACKGROUNDS = np.array([1.0, 0.5, 0.0])
+MOUTH_MARGIN = 0.15  # of the mouth's width, all round
+CLIPS_FOR_RIG = 512
+
+
+def as_item(**arrays: np.ndarray) -> Item:
+    tensors = {
+        name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()
+    }
+    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def _boxes(face: np.ndarray, mouth: np.ndarray) -> np.ndarray:
+    """From points [T, n, 2] to [T, face or mouth, (left, top, right, bottom)]."""
+    margin = MOUTH_MARGIN * np.ptp(mouth[..., :1], axis=1)
+    corners = face.min(1), face.max(1), mouth.min(1) - margin, mouth.max(1) + margin
+    return np.concatenate(corners, 1).reshape(-1, 2, 4)
+
+
+class Heads(FileDataset):
+    """An item has T target views. Lengths in an image are in its widths.
+    photo, targets  RGBA uint8 [size, size, 4] and [T, size, size, 4]; alpha is the matte
+    neutral         [V, 3], the person's mesh without expression
+    expressions     [1 + T, E]; here and in the next two, the photo's comes first
+    joints          [1 + T, J, 3, 4], from the rig's space to the camera's
+    cameras         [1 + T, (fx, fy, cx, cy)]
+    boxes           [T, face or mouth, (left, top, right, bottom)]
+    backgrounds     [T], grey levels
+    """
+
+    def __init__(self, cfg: AvatarConfig, split: str, rig: Rig, min_length: int = 1) -> None:
+        self.cfg = cfg.data
+        self.rig = rig
+        self.views = cfg.data.views if split == "train" else cfg.data.val_views
+        super().__init__(self.list_clips(split), min_length)
+
+    def list_clips(self, split: str) -> list[str]:
+        raise NotImplementedError
+
+    def choose(
+        self, path: str, frames: int, rng: np.random.Generator
+    ) -> tuple[list[int], list[int]]:
+        """The source frame and then others, one from each stretch of the clip; and their sizes."""
+        if frames <= self.views:
+            raise BadFile(path, f"has {frames} frames, and {self.views + 1} are needed")
+        source = int(rng.integers(frames))
+        stretches = np.array_split(np.delete(np.arange(frames), source), self.views)
+        sizes = [self.cfg.photo_resolution] + [self.cfg.resolution] * self.views
+        return [source, *(int(rng.choice(stretch)) for stretch in stretches)], sizes
+
+    def item(self, crops: list[np.ndarray], rng: np.random.Generator, **arrays: np.ndarray) -> Item:
+        backgrounds = BACKGROUNDS[(rng.integers(3) + np.arange(self.views)) % 3]
+        return as_item(
+            photo=crops[0], targets=np.stack(crops[1:]), backgrounds=backgrounds, **arrays
+        )
+
+
+class TrackedHeads(Heads):
+    def list_clips(self, split: str) -> list[str]:
+        return list_split(self.cfg, split, {".npz"})
+
+    def load(self, index: int, rng: np.random.Generator) -> Item:
+        path = self.path(index)
+        faces, _ = read_track(path)
+        indices, sizes = self.choose(path, len(faces), rng)
+        neutrals, expressions, poses = fit_expressions(self.rig, faces[indices])
+        seen = project(faces[indices[1:]], CAMERA)
+        return self.item(
+            [read_crop(path, number, size) for number, size in zip(indices, sizes, strict=True)],
+            rng,
+            neutral=neutrals[0],
+            expressions=expressions,
+            joints=joints_for(poses),
+            cameras=np.tile(CAMERA, (len(indices), 1)),
+            boxes=_boxes(seen, seen[:, MOUTH]),
+        )
+
+
+class VhapHeads(Heads):
+    def list_clips(self, split: str) -> list[str]:
+        clips = []
+        for path in self.cfg.sources(split)[1]:
+            names = read_json(path)
+            if not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
+                raise BadFile(path, "must be a JSON list of clip folders")
+            clips += [os.path.join(os.path.dirname(path), name) for name in names]
+        return clips
+
+    def _view(self, folder: Path, frame: dict[str, Any], size: int) -> tuple[np.ndarray, ...]:
+        names = "shape", "expr", "translation", "rotation", "neck_pose", "jaw_pose", "eyes_pose"
+        arrays = read_arrays(folder / frame["flame_param_path"], *names)
+        shape, expression, shift, *angles = (array.flatten() for array in arrays)
+        rig = self.rig
+        neutral = rig.template.numpy() + rig.identity_basis.numpy() @ shape
+        coefficients, transforms = pose_flame(
+            rig, neutral, expression, np.concatenate(angles).reshape(5, 3), shift
+        )
+        to_world = np.array(frame["transform_matrix"]) * [1, -1, -1, 1]  # OpenGL's axes to OpenCV's
+        joints = (np.linalg.inv(to_world) @ transforms)[:, :3]
+
+        side = min(frame["h"], frame["w"])  # the middle square is kept
+        centre = frame["cx"] - (frame["w"] - side) / 2, frame["cy"] - (frame["h"] - side) / 2
+        camera = np.array([frame["fl_x"], frame["fl_y"], *centre]) / side
+        image, matte = (
+            media.read_image(folder / frame[key], (size, size))
+            for key in ("file_path", "fg_mask_path")
+        )
+        return np.dstack([image, matte[..., 1]]), neutral, coefficients, joints, camera
+
+    def load(self, index: int, rng: np.random.Generator) -> Item:
+        path = Path(self.path(index), "transforms.json")
+        try:
+            frames = read_json(path)["frames"]
+            indices, sizes = self.choose(str(path), len(frames), rng)
+            views = [
+                self._view(path.parent, frames[n], s) for n, s in zip(indices, sizes, strict=True)
+            ]
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise BadFile(path, f"is not a clip as VHAP exports it ({error!r})") from None
+        crops, neutrals, *rest = zip(*views, strict=True)
+        expressions, joints, cameras = map(np.stack, rest)
+        item = as_item(neutral=neutrals[0], expressions=expressions[1:], joints=joints[1:])
+        points = self.rig.points(item["neutral"])[None]
+        posed = self.rig.animate(points, item["expressions"][None], item["joints"][None])[0][0]
+        seen = project(posed.numpy(), cameras[1:, None])
+        boxes = _boxes(*(seen[:, vertices] for vertices in face_and_mouth(self.rig)))
+        return self.item(
+            list(crops),
+            rng,
+            neutral=neutrals[0],
+            expressions=expressions,
+            joints=joints,
+            cameras=cameras,
+            boxes=boxes,
+        )
+
+
+def open_heads(cfg: AvatarConfig, min_length: int) -> tuple[Rig, Heads, Heads]:
+    """The rig, which sees only the training set, and the training and validation sets."""
+    if cfg.rig.kind == "flame":
+        rig = read_flame(cfg.rig.flame_path)
+        return rig, VhapHeads(cfg, "train", rig, min_length), VhapHeads(cfg, "val", rig)
+    paths = list_split(cfg.data, "train", {".npz"})
+    tracks = []
+    fault = None
+    for index in evenly_spaced(len(paths), CLIPS_FOR_RIG):
+        try:
+            tracks.append(read_track(paths[index]))
+        except BadFile as error:
+            fault = error  # the dataset will name and count it
+    require(tracks, f"no training clip can be used: {fault}")
+    rig = fit_rig([faces for faces, _ in tracks], tracks[0][1], cfg.rig)
+    return rig, TrackedHeads(cfg, "train", rig, min_length), TrackedHeads(cfg, "val", rig)

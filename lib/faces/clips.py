@@ -1,0 +1,125 @@
+"""Head-and-shoulders crops with their mattes and tracks, and the files that hold them."""
+
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+from scipy import ndimage
+
+from .. import media
+from ..errors import BadFile
+from ..files import atomic_file
+from .geometry import CAMERA, canonical, project, unpose, unproject
+from .tracking import FPS, Track, quiet_mediapipe
+
+FORMAT_VERSION = 1
+CROP_SCALE = 2.1  # times the face
+# Deviations of Gaussians, in frames. The crop drifts slowly, so that the shoulders stay still.
+CROP_SMOOTHING = 25
+LANDMARK_SMOOTHING = 0.6
+NOSE = 4
+
+
+def frame_track(track: Track, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Squares [F, (left, top, side)] inside a frame of this shape, and the face's landmarks
+    [F, 478, 3] in units of each."""
+    flat = track.landmarks[..., :2].astype(float)
+    limits = np.array(shape[1::-1])
+    sides = ndimage.gaussian_filter1d(CROP_SCALE * np.ptp(flat, axis=1).max(1), CROP_SMOOTHING)
+    sides = sides.clip(max=limits.min())[:, None]
+    centres = ndimage.gaussian_filter1d((flat.min(1) + flat.max(1)) / 2, CROP_SMOOTHING, 0)
+    corners = (centres - sides / 2).clip(0, limits - sides)
+    landmarks = ndimage.gaussian_filter1d(track.landmarks.astype(float), LANDMARK_SMOOTHING, 0)
+    landmarks[..., :2] -= corners[:, None]
+    return np.concatenate([corners, sides], 1), landmarks / sides[:, None]
+
+
+def matted_crops(
+    frames: Iterable[np.ndarray], squares: np.ndarray, landmarks: np.ndarray, size: int, model: Path
+) -> Iterator[np.ndarray]:
+    """RGBA [size, size, 4]. Of the people in a crop, the matte keeps the one with the face."""
+    with quiet_mediapipe() as mp:
+        weights = mp.tasks.BaseOptions(model_asset_buffer=model.read_bytes())
+        options = mp.tasks.vision.ImageSegmenterOptions(weights, output_confidence_masks=True)
+        with mp.tasks.vision.ImageSegmenter.create_from_options(options) as segmenter:
+            for (left, top, side), face, frame in zip(squares, landmarks, frames, strict=False):
+                box = left, top, min(left + side, frame.shape[1]), min(top + side, frame.shape[0])
+                crop = np.array(Image.fromarray(frame).resize((size, size), box=box))
+                result = segmenter.segment(mp.Image(mp.ImageFormat.SRGB, crop))
+                matte = np.array(result.confidence_masks[-1].numpy_view()).reshape(size, size)
+                column, row = (face[NOSE, :2] * size).astype(int).clip(0, size - 1)
+                yield np.dstack(
+                    [crop, (255 * keep_component(matte, row, column)).round().astype(np.uint8)]
+                )
+
+
+def keep_component(matte: np.ndarray, row: int, column: int) -> np.ndarray:
+    labels, _ = ndimage.label(matte > 0.05)
+    return matte * (labels == labels[row, column])
+
+
+def _overlay(crop: np.ndarray, shape: np.ndarray, pose: np.ndarray) -> np.ndarray:
+    """The background tinted green, the fitted landmarks in white, and the head's axes."""
+    matte = crop[..., 3:] / 255
+    size = 256
+    tinted = crop[..., :3] * (0.3 + 0.7 * matte) + (1 - matte) * (0, 150, 0)
+    image = Image.fromarray(tinted.astype(np.uint8)).resize((size, size))
+    draw = ImageDraw.Draw(image)
+    axes = np.array([[0, 0, 0], [0.06, 0, 0], [0, 0.06, 0], [0, 0, -0.06]]) + shape[NOSE]
+    dots, ends = (size * project(p @ pose[:, :3].T + pose[:, 3], CAMERA) for p in (shape, axes))
+    draw.point(dots.flatten().tolist(), "white")
+    for end, colour in zip(ends[1:], ("red", "yellow", "blue"), strict=True):
+        draw.line([*ends[0], *end], colour, 2)
+    return np.asarray(image)
+
+
+def write_clip(
+    stem: str, crops: list[np.ndarray], landmarks: np.ndarray, triangles: np.ndarray
+) -> list[Path]:
+    """The video (image beside matte), the overlay, and last the track, which marks it whole."""
+    video, overlay, track = (Path(f"{stem}.{suffix}") for suffix in ("mp4", "jpg", "npz"))
+    track.unlink(missing_ok=True)
+    pairs = (np.hstack([crop[..., :3], crop[..., 3:].repeat(3, 2)]) for crop in crops)
+    media.write_video(video, pairs, FPS, keyframe_interval=1)  # training takes frames at random
+    points = unproject(landmarks)
+    shapes, poses = unpose(points, np.mean([canonical(face) for face in points], 0))
+    shown = np.linspace(0, len(crops) - 1, 4).astype(int)
+    media.write_image(overlay, np.hstack([_overlay(crops[n], shapes[n], poses[n]) for n in shown]))
+    with atomic_file(track) as temporary:
+        shapes = shapes.astype(np.float32)
+        poses = poses.astype(np.float32)
+        np.savez(
+            temporary,
+            version=FORMAT_VERSION,
+            shapes=shapes,
+            poses=poses,
+            triangles=triangles.astype(np.int16),
+        )
+    return [video, overlay, track]
+
+
+def read_arrays(path: Path | str, *names: str) -> list[np.ndarray]:
+    """From a .npz, whose other arrays are not read."""
+    try:
+        with np.load(path) as arrays:
+            return [arrays[name] for name in names]
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise BadFile(path, f"cannot be read as a track ({error})") from None
+
+
+def read_track(path: str) -> tuple[np.ndarray, np.ndarray]:
+    """A clip's faces in the camera's space [F, 478, 3], and their triangles."""
+    version, shapes, poses, triangles = read_arrays(path, "version", "shapes", "poses", "triangles")
+    if version > FORMAT_VERSION:
+        raise BadFile(path, "was written by a newer Quintet")
+    return shapes @ poses[:, :, :3].swapaxes(1, 2) + poses[:, None, :, 3], triangles
+
+
+def read_crop(path: str, index: int, size: int) -> np.ndarray:
+    """RGBA [size, size, 4] of one frame of the clip whose track is at `path`."""
+    video = Path(path).with_suffix(".mp4")
+    for pair in media.read_frames(video, FPS, index, (size, 2 * size)):
+        return np.dstack([pair[:, :size], pair[:, size:, 1]])
+    raise BadFile(video, "is shorter than its track")

@@ -1,0 +1,168 @@
+"""The coded audio file: a header, then packed codes. docs/codec.md gives the layout."""
+
+import hashlib
+import math
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from .. import media
+from ..errors import BadFile, require
+from ..files import atomic_file
+from ..media.streaming import in_blocks
+from ..models.codec.model import Codec
+from ..schemas.codec import MAX_RATE
+
+MAGIC = b"QNTC"
+VERSION = 1
+LAYOUT = struct.Struct("<4sB8sIBBQQ")
+CHECKSUM_BYTES = 4
+BLOCK_FRAMES = 800  # a multiple of 8, so a block ends on a byte
+MAX_HOURS = 100
+MAX_CHANNELS = 32
+
+
+class Header(NamedTuple):
+    magic: bytes
+    version: int
+    model: bytes
+    rate: int  # this, the channels and the samples are the source file's
+    channels: int
+    codebooks: int
+    samples: int
+    frames: int
+
+
+def fingerprint(model: Codec) -> bytes:
+    weights = sorted(model.decoder.state_dict().items())
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in (model.quantizer.codebooks, *(tensor for _, tensor in weights)):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def pack(codes: np.ndarray, bits: int) -> bytes:
+    return np.packbits(codes.reshape(-1, 1) >> np.arange(bits) & 1, bitorder="little").tobytes()
+
+
+def unpack(data: bytes, count: int, bits: int) -> np.ndarray:
+    digits = np.unpackbits(np.frombuffer(data, np.uint8), count=count * bits, bitorder="little")
+    return digits.reshape(count, bits) @ (1 << np.arange(bits))
+
+
+def _check_limits(path: Path, rate: int, channels: int, seconds: float) -> None:
+    if not (0 < rate <= MAX_RATE and 0 < channels <= MAX_CHANNELS and seconds <= 3600 * MAX_HOURS):
+        limits = f"{MAX_RATE} Hz, {MAX_CHANNELS} channels and {MAX_HOURS} hours"
+        raise BadFile(path, f"is outside the limits of {limits}")
+
+
+def encode_file(model: Codec, source: Path, target: Path, kbps: float) -> None:
+    cfg = model.cfg
+    info = media.audio_info(source)
+    samples = 0
+    frames = 0
+    lowest = cfg.codebook_rate / 1000
+    highest = cfg.bandwidths[-1]
+    require(
+        lowest <= kbps <= highest, f"--kbps must be from {lowest:g} to {highest:g} for this model"
+    )
+    _check_limits(source, info.rate, info.channels, info.seconds)
+    codebooks = max(cfg.codebooks_at(kbps), 1)
+    streams = math.ceil(info.channels / cfg.channels)
+    # A stereo model codes an odd channel out as both of its sides.
+    rows = np.minimum(np.arange(streams * cfg.channels), info.channels - 1).reshape(streams, -1)
+
+    def counted() -> Iterator[np.ndarray]:
+        nonlocal samples
+        for piece in media.stream_audio(source, info.rate, info.channels):
+            samples += piece.shape[1]
+            yield piece
+        if info.rate != cfg.sample_rate and samples < 100:  # the resampler would swallow it
+            yield np.zeros((info.channels, 100), np.float32)
+
+    pieces = media.resample(counted(), info.channels, info.rate, cfg.sample_rate)
+    waves = (torch.from_numpy(piece[rows]).to(model.quantizer.usage.device) for piece in pieces)
+    with atomic_file(target) as temporary, open(temporary, "w+b") as file:
+        file.seek(LAYOUT.size)
+        for codes in in_blocks(model.encode(waves, codebooks), BLOCK_FRAMES):
+            file.write(pack(rearrange(codes, "s q t -> t s q").cpu().numpy(), cfg.bits))
+            frames += codes.shape[-1]
+        size = file.tell()
+        sizes = (info.rate, info.channels, codebooks, samples, frames)
+        file.seek(0)
+        file.write(LAYOUT.pack(MAGIC, VERSION, fingerprint(model), *sizes))
+        file.write(_checksum(file, size))
+
+
+def _checksum(file: BinaryIO, size: int) -> bytes:
+    """Of the first `size` bytes; leaves the file just after them."""
+    file.seek(0)
+    crc = 0
+    for at in range(0, size, 1 << 20):
+        crc = zlib.crc32(file.read(min(size - at, 1 << 20)), crc)
+    return crc.to_bytes(CHECKSUM_BYTES, "little")
+
+
+def _read_header(model: Codec, path: Path, file: BinaryIO) -> Header:
+    cfg = model.cfg
+    data = file.read(LAYOUT.size)
+    if not data.startswith(MAGIC):
+        raise BadFile(path, "was not written by `tools.codec encode`")
+    if len(data) < LAYOUT.size:
+        raise BadFile(path, "is cut short")
+    header = Header(*LAYOUT.unpack(data))
+    if header.version > VERSION:
+        raise BadFile(path, "was written by a newer Quintet")
+    if header.model != fingerprint(model):
+        raise BadFile(path, "was coded by another model")
+    seconds = header.samples / max(header.rate, 1)
+    _check_limits(path, header.rate, header.channels, seconds)
+    codes = header.frames * math.ceil(header.channels / cfg.channels) * header.codebooks
+    size = LAYOUT.size + math.ceil(codes * cfg.bits / 8)
+    found = path.stat().st_size
+    if found < size + CHECKSUM_BYTES:
+        raise BadFile(path, f"is cut short: {found} of {size + CHECKSUM_BYTES} bytes")
+    if (
+        _checksum(file, size) != file.read(CHECKSUM_BYTES + 1)
+        or not 0 < header.codebooks <= cfg.codebooks
+        or abs(header.frames * cfg.hop / cfg.sample_rate - seconds) > 1 + cfg.hop / cfg.sample_rate
+    ):
+        raise BadFile(path, "is damaged")
+    file.seek(LAYOUT.size)
+    return header
+
+
+def _exactly(samples: int, channels: int, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for piece in pieces:
+        if samples > 0:
+            yield piece[:, :samples]
+        samples -= piece.shape[1]
+    if samples > 0:
+        yield np.zeros((channels, samples), np.float32)
+
+
+def decode_file(model: Codec, source: Path, target: Path) -> None:
+    """Writes audio at the rate, channel count and length of the file that was coded."""
+    cfg = model.cfg
+    with open(source, "rb") as file:
+        header = _read_header(model, source, file)
+        shape = math.ceil(header.channels / cfg.channels), header.codebooks
+
+        def blocks() -> Iterator[Tensor]:
+            for at in range(0, header.frames, BLOCK_FRAMES):
+                count = min(BLOCK_FRAMES, header.frames - at) * math.prod(shape)
+                codes = unpack(file.read(math.ceil(count * cfg.bits / 8)), count, cfg.bits)
+                block = rearrange(codes.reshape(-1, *shape), "t s q -> s q t")
+                yield torch.from_numpy(block).to(model.quantizer.usage.device)
+
+        waves = (w.flatten(0, 1)[: header.channels].cpu().numpy() for w in model.decode(blocks()))
+        pieces = media.resample(waves, header.channels, cfg.sample_rate, header.rate)
+        audio = _exactly(header.samples, header.channels, pieces)
+        media.write_audio(target, audio, header.rate, header.channels)

@@ -1,0 +1,87 @@
+"""Distances between images [V, 3, H, W] in [0, 1]. Each gives one value an image."""
+
+import importlib.metadata
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...weights import load_weights, read_file
+from ..pretrained import ImageNetScaling, pretrained_file
+
+VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width, convolutions
+
+
+def box_mask(boxes: Tensor, size: int) -> Tensor:
+    """[V, (left, top, right, bottom)] in image widths to bool [V, 1, size, size]."""
+    centres = (torch.arange(size, device=boxes.device) + 0.5) / size
+    columns, rows = ((boxes[:, :2, None] <= centres) & (centres <= boxes[:, 2:, None])).unbind(1)
+    return (rows[:, :, None] & columns[:, None])[:, None]
+
+
+def mean_inside(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).mean(1).sum((1, 2)) / mask.sum((1, 2, 3)).clamp(min=1)
+
+
+def psnr(a: Tensor, b: Tensor, boxes: Tensor | None = None) -> Tensor:
+    """NaN for a box that is out of view."""
+    errors = (a - b).square()
+    mask = torch.ones_like(a[:, :1]) if boxes is None else box_mask(boxes, a.shape[-1])
+    error = mean_inside(errors, mask).clamp(min=1e-10).where(mask.flatten(1).any(1), torch.nan)
+    return -10 * error.log10()
+
+
+def ssim(a: Tensor, b: Tensor) -> Tensor:
+    """With the usual 11 x 11 Gaussian window of deviation 1.5."""
+    bell = (-torch.arange(-5.0, 6, device=a.device).square() / 4.5).softmax(0)
+    window = bell.outer(bell).expand(3, 1, -1, -1)
+    mean_a, mean_b, aa, bb, ab = (
+        F.conv2d(x, window, groups=3) for x in (a, b, a * a, b * b, a * b)
+    )
+    product = mean_a * mean_b
+    squares = mean_a.square() + mean_b.square()
+    structure = (2 * (ab - product) + 0.03**2) / (aa + bb - squares + 0.03**2)
+    return ((2 * product + 0.01**2) / (squares + 0.01**2) * structure).mean((1, 2, 3))
+
+
+def vgg_features() -> nn.Sequential:
+    """VGG16's convolutions, numbered as torchvision numbers them."""
+    layers = nn.Sequential()
+    inputs = 3
+    for width, count in VGG_STAGES:
+        for _ in range(count):
+            layers.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU(inplace=True)])
+            inputs = width
+        layers.append(nn.MaxPool2d(2))
+    return layers
+
+
+class LPIPS(nn.Module):
+    """Zhang et al., arXiv 1801.03924. The lpips package would fetch its own copy of VGG16."""
+
+    def __init__(self, vgg: str) -> None:
+        super().__init__()
+        self.features = vgg_features()
+        weights = read_file(pretrained_file(vgg, "model.safetensors", "model.vgg"))
+        load_weights(self, {k: v for k, v in weights.items() if k.startswith("features.")}, vgg)
+        package = importlib.metadata.distribution("lpips")
+        linear = read_file(Path(str(package.locate_file("lpips/weights/v0.1/vgg.pth"))))
+        self.linear = nn.ParameterList(linear[f"lin{n}.model.1.weight"] for n in range(5))
+        self.scaling = ImageNetScaling()
+        self.requires_grad_(False)
+
+    def _stages(self, x: Tensor) -> list[Tensor]:
+        x = self.scaling(x)
+        stages = []
+        for layer in self.features[:-1]:
+            if isinstance(layer, nn.MaxPool2d):
+                stages.append(x)
+            x = layer(x)
+        return [F.normalize(stage.float(), dim=1, eps=1e-10) for stage in (*stages, x)]
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        stages = zip(self.linear, self._stages(a), self._stages(b), strict=True)
+        return torch.stack([(w * (x - y).square()).sum(1).mean((1, 2)) for w, x, y in stages]).sum(
+            0
+        )

@@ -1,0 +1,74 @@
+"""Lip-sync losses and scores. Embeddings are fp32 unit vectors with cosines in [0, 1]."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import einsum
+from torch import Tensor
+
+from ...schemas.syncnet import MIN_NEGATIVE_GAP, SyncLossConfig
+
+MAX_OFFSET = 15  # frames either way
+
+
+def _bce(cosines: Tensor, in_sync: Tensor | bool) -> Tensor:
+    # By hand: torch's raises on a cosine that rounds above 1, and on NaN.
+    likelihood = torch.where(torch.as_tensor(in_sync), cosines, 1 - cosines)
+    return -likelihood.clamp(min=1e-7).log()
+
+
+def cosine_bce(visual: Tensor, audio: Tensor, in_sync: Tensor) -> Tensor:
+    """The original loss. [pairs, width] twice, and bool [pairs]."""
+    return _bce((visual * audio).sum(1), in_sync).mean()
+
+
+def contrastive(visual: Tensor, audio: Tensor, windows: int, cfg: SyncLossConfig) -> Tensor:
+    """Each window must pick its partner among the `windows` of its own clip, in both directions.
+
+    A class-balanced BCE term keeps 0.5 as the threshold.
+    """
+    visual, audio = (vectors.unflatten(0, (-1, windows)) for vectors in (visual, audio))
+    cosines = einsum(visual, audio, "clip i d, clip j d -> clip i j")
+    same = torch.eye(windows, dtype=torch.bool, device=cosines.device)
+    logits = cfg.logit_scale * cosines
+    picking = -(F.log_softmax(logits, 1) + F.log_softmax(logits, 2)).diagonal(0, 1, 2).mean() / 2
+    balance = torch.where(same, windows / 2, windows / (2 * (windows - 1)))
+    return picking + cfg.bce_weight * (balance * _bce(cosines, same)).mean()
+
+
+def offset_curve(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From one clip's [image, audio] cosines: offsets (positive: audio is late) and means."""
+    reach = min(MAX_OFFSET, len(cosines) // 2)
+    offsets = np.arange(-reach, reach + 1)
+    return offsets, np.array([cosines.diagonal(offset).mean() for offset in offsets])
+
+
+def sync_metrics(clips: list[np.ndarray]) -> dict[str, float]:
+    """From each clip's cosines between all its windows, a frame apart.
+
+    Every pair counts, with true and false pairs weighted equally in each clip: the expected value
+    of drawing half true pairs and half other windows of the same clip.
+    """
+    losses = []
+    accuracies = []
+    aucs = []
+    offsets_found = []
+    for cosines in clips:
+        starts = np.arange(len(cosines))
+        true = cosines.diagonal().copy()
+        false = np.sort(cosines[np.abs(starts[:, None] - starts) >= MIN_NEGATIVE_GAP])
+        true_loss = _bce(torch.tensor(true), True)
+        false_loss = _bce(torch.tensor(false), False)
+        losses.append((true_loss.mean() + false_loss.mean()).item() / 2)
+        accuracies.append(((true > 0.5).mean() + (false <= 0.5).mean()) / 2)
+        beaten = np.searchsorted(false, true, "left") + np.searchsorted(false, true, "right")
+        aucs.append(beaten.mean() / (2 * len(false)))
+        offsets, curve = offset_curve(cosines)
+        offsets_found.append(abs(offsets[curve.argmax()]) <= 1)
+    return {
+        "val/loss": float(np.mean(losses)),
+        "val/accuracy": float(np.mean(accuracies)),
+        "val/auc": float(np.mean(aucs)),
+        "val/offset_accuracy": float(np.mean(offsets_found)),
+        "val/files": len(clips),
+    }

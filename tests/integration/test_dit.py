@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+
+from lib import media
+from tests import jobs
+from tests.jobs import SAVE_STEPS, STEPS
+
+pytestmark = pytest.mark.xdist_group("dit")
+
+# Ranks and settings; all have the unbroken DDP run's global batch of 4.
+LAYOUTS = {
+    "one rank, no cache": (1, "data.batch_size=4 encoders.cache=false"),
+    "fsdp": (2, "parallel.fsdp=true data.batch_size=1 data.gradient_accumulation_steps=2"),
+    "sequence": (2, "parallel.sequence=2 data.batch_size=4 encoders.cache=false"),
+    "both": (4, "parallel.fsdp=true parallel.sequence=2 model.gradient_checkpointing=true"),
+}
+
+
+def assert_each_close(ours, theirs, scale=None):
+    """Tensor by tensor, so that a fault in a small one does not hide behind a large one."""
+    ours, theirs, scale = map(jobs.tensors, (ours, theirs, scale or theirs))
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        assert (ours[name] - theirs[name]).norm() <= 1e-3 * scale[name].norm() + 1e-8, name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_checkpoint_goes_on_alike_in_every_layout(trainers, tmp_path, layout):
+    trainer, (ranks, overrides) = trainers("dit"), LAYOUTS[layout]
+    captions = (trainer.data / "train.csv").read_text().splitlines()
+    assert len({len(line.split()) for line in captions}) > 1
+    source = trainer.unbroken / "checkpoints" / f"checkpoint-{STEPS - SAVE_STEPS}.pt"
+    trainer.train(tmp_path, f"ckpt.resume_ckpt_path={source}", *overrides.split(), ranks=ranks)
+
+    ours, theirs = jobs.checkpoint(tmp_path, STEPS), jobs.checkpoint(trainer.unbroken, STEPS)
+    assert_each_close(ours["optimizer"], theirs["optimizer"])  # every parameter's gradients
+    assert_each_close(ours["ema"], theirs["ema"])
+    for key in ("train/grad_norm", "val/loss"):
+        expected = jobs.metrics(trainer.unbroken, key)[-SAVE_STEPS:]
+        assert jobs.metrics(tmp_path, key) == pytest.approx(expected, rel=1e-4)
+
+
+def test_fsdp_trains_only_the_temporal_layers_in_fp16_and_ddp_resumes_it(trainers, tmp_path):
+    trainer = trainers("dit")
+    start = f"ckpt.init_from={trainer.unbroken}/export", "model.train_only_temporal=true"
+    sharded = "parallel.fsdp=true", "run.dtype=fp16", "run.max_train_steps=3"
+    trainer.train(tmp_path, *start, *sharded, ranks=2)
+    trainer.train(tmp_path, *start, "data.batch_size=4", "run.max_train_steps=4")
+    before, after = jobs.checkpoint(trainer.unbroken, STEPS)["ema"], jobs.checkpoint(tmp_path, 3)
+    moved = [name for name in before if not torch.equal(before[name], after["state_dict"][name])]
+    assert moved == [name for name in before if "attn_temp" in name]
+    assert jobs.metrics(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_sample_video_repeats_the_runs_own_sample(trainers, tmp_path):
+    run = trainers("dit").unbroken
+    samples = run / "samples" / f"step-{STEPS}"
+    prompts = [(samples / f"{number}.txt").read_text() for number in range(2)]
+    (tmp_path / "p.txt").write_text("\n\n".join(prompts), encoding="utf-8-sig", newline="\r\n")
+    jobs.tool(
+        "sample_video", run / "export", "--prompts", tmp_path / "p.txt", "--out", tmp_path / "v.mp4"
+    )
+    ours, theirs, other = (
+        np.stack(list(media.read_frames(path, 4)))
+        for path in (tmp_path / "v-001.mp4", samples / "1.mp4", samples / "0.mp4")
+    )
+    assert ours.shape == (4, 32, 32, 3) and np.array_equal(ours, theirs) and (ours != other).any()

@@ -1,0 +1,166 @@
+import numpy as np
+import pytest
+import torch
+
+from lib.errors import UserError
+from lib.metrics import validation_means
+from lib.models.codec import encodec as seanet
+from lib.models.codec.balancer import Balancer
+from lib.models.codec.discriminators import AudioDiscriminator
+from lib.models.codec.formats import export_codec, init_codec, load_codec
+from lib.models.codec.losses import NAMES, audio_losses, audio_scores, si_snr
+from lib.models.codec.model import Codec
+from lib.models.codec.quantizer import ResidualQuantizer
+from lib.models.gan import gan_losses
+from lib.schemas.codec import (
+    CodecConfig,
+    CodecDiscriminatorConfig,
+    CodecModelConfig,
+    QuantizerConfig,
+)
+
+TRUE, NO_SCALER = torch.tensor(True), torch.GradScaler("cpu", enabled=False)
+
+
+def tiny_codec(**settings):
+    torch.manual_seed(0)
+    sizes = {"filters": 4, "dimension": 8, "strides": [5, 4], "codebook_size": 32}
+    model = Codec(
+        CodecModelConfig(**{"sample_rate": 8000, "bandwidths": [2.0, 6.0]} | sizes | settings)
+    )
+    model.quantizer.codebooks.normal_(0, 0.05)
+    return model
+
+
+def export(model, folder):
+    cfg = CodecConfig(model=model.cfg)
+    cfg.data.train_output_dir = "run"
+    export_codec(folder, cfg, model)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {
+            "causal": False,
+            "channels": 2,
+            "conv_skip": True,
+            "pad_mode": "reflect",
+            "residual_layers": 2,
+        },
+    ],
+)
+def test_stock_transformers_gives_the_same_codes_and_audio(tmp_path, settings):
+    from transformers import EncodecModel
+
+    model = tiny_codec(**settings)
+    stock, report = EncodecModel.from_pretrained(export(model, tmp_path), output_loading_info=True)
+    assert not any(report.values())
+    for length in (3, 1777):
+        wave = 0.1 * torch.randn(2, model.cfg.channels, length)
+        for kbps in (2, 6):
+            theirs = stock(wave, bandwidth=kbps)
+            (codes,) = model.encode([wave], model.cfg.codebooks_at(kbps))
+            assert torch.equal(codes, theirs.audio_codes[0])
+            torch.testing.assert_close(
+                next(model.decode([codes]))[..., :length], theirs.audio_values
+            )
+
+    stock.save_pretrained(tmp_path / "stock")
+    torch.testing.assert_close(
+        load_codec(str(tmp_path / "stock")).state_dict(), load_codec(str(tmp_path)).state_dict()
+    )
+
+
+def test_init_from_names_the_settings_that_no_shape_shows(tmp_path):
+    source = export(tiny_codec(causal=False), tmp_path)
+    with pytest.raises(UserError, match=r"Add model\.causal=false,"):
+        init_codec(tiny_codec(), source, [])
+    fewer = Codec(tiny_codec(bandwidths=[2]).cfg)
+    init_codec(fewer, source, ["model.causal"])
+    assert torch.equal(fewer.quantizer.codebooks, tiny_codec().quantizer.codebooks[:1])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_only_a_causal_model_ignores_the_future(causal):
+    model, wave = tiny_codec(causal=causal), torch.randn(1, 1, 1000)
+    changed = torch.cat([wave[..., :600], torch.randn(1, 1, 400)], -1)
+    a, b = (model(x, None)[0][..., :600] for x in (wave, changed))
+    assert torch.equal(a, b) == causal
+
+
+@pytest.mark.parametrize("settings", [{}, {"causal": False, "pad_mode": "reflect"}])
+@pytest.mark.parametrize("length", [19, 2001, 7777])
+def test_streaming_equals_one_pass(monkeypatch, settings, length):
+    monkeypatch.setattr(seanet, "BLOCK_FRAMES", 50)
+    model, wave = tiny_codec(**settings), torch.randn(2, 1, length)
+    latent = model.encoder(wave)
+    for stack, signal in ((model.encoder, wave), (model.decoder, latent)):
+        torch.testing.assert_close(
+            torch.cat(list(stack.stream(signal.split(37, -1))), -1), stack(signal)
+        )
+
+
+def one_step(vectors, quantizer, finite=TRUE):
+    quantizer(vectors.T[None], torch.tensor([1]))
+    return quantizer.update(QuantizerConfig(decay=0.5), 0, finite)
+
+
+def test_a_dead_code_is_used_again(one_rank):
+    torch.manual_seed(0)
+    quantizer, vectors = ResidualQuantizer(1, 4, 2), torch.randn(400, 2)
+    quantizer.codebooks[0] = torch.tensor([[0.0, 0], [90, 0], [0, 90], [90, 90]])
+    assert len(quantizer.encode(vectors.T[None]).unique()) == 1
+    assert sum(one_step(vectors + torch.randn(2) / 9, quantizer) for _ in range(20)) >= 3
+    assert quantizer.encode(vectors.T[None]).flatten().bincount(minlength=4).min() > 40
+
+
+def test_k_means_finds_clusters_and_the_first_update_leaves_them_in_place(one_rank):
+    torch.manual_seed(0)
+    vectors = torch.tensor([[5.0, 5], [-9, 9]]).repeat(50, 1) + torch.randn(100, 2) / 10
+    quantizer = ResidualQuantizer(1, 2, 2)
+    quantizer.fit(vectors)
+    one_step(vectors, quantizer)
+    found = quantizer.codebooks[0, quantizer.codebooks[0, :, 1].argsort()]
+    torch.testing.assert_close(found, vectors.view(50, 2, 2).mean(0))
+
+
+def test_a_skipped_step_leaves_codebooks_and_balancer_clean(one_rank):
+    quantizer, balancer = ResidualQuantizer(1, 4, 2), Balancer(["l1"], 0.9)
+    one_step(torch.full((8, 2), torch.nan), quantizer, ~TRUE)
+    detached = torch.ones(1, 1, 4, requires_grad=True)
+    balancer({"l1": (detached * torch.nan).mean()}, {"l1": 1}, detached, detached, NO_SCALER)
+    balancer.update(~TRUE)
+    for used, fresh in ((quantizer, ResidualQuantizer(1, 4, 2)), (balancer, Balancer(["l1"], 0.9))):
+        torch.testing.assert_close(list(used.buffers()), list(fresh.buffers()))
+
+
+@pytest.mark.parametrize("silent", ["original", "reconstructed", "both"])
+def test_silence_gives_finite_losses_and_gradients(one_rank, silent):
+    wave = torch.randn(2, 2, 2400) * (silent == "reconstructed")
+    detached = (torch.randn(2, 2, 2400) * (silent == "original")).requires_grad_()
+    cfg = CodecDiscriminatorConfig(kinds=["msstft", "msd", "mpd"], filters=1)
+    d_loss, losses = gan_losses(*AudioDiscriminator(cfg, 2)(wave, detached))
+    losses |= audio_losses(detached, wave, 8000)
+    assert losses.keys() == {*NAMES, "adv", "feat"}
+    weights = dict.fromkeys(losses, 1.0)
+    Balancer(weights, 0.9)(losses, weights, detached, detached, NO_SCALER)[0].backward()
+    assert all(value.isfinite().all() for value in (d_loss, detached.grad, *losses.values()))
+
+
+def test_si_snr_is_the_planted_ratio_at_any_gain():
+    times = torch.arange(8000) / 8000
+    tone, other = (torch.sin(2 * np.pi * hertz * times) for hertz in (100, 300))
+    assert si_snr(7 * (tone + other / 10), tone) == pytest.approx(20, abs=1e-3)
+    assert si_snr(0 * tone, tone) == -80
+
+
+def test_silence_is_left_out_of_si_snr(one_rank):
+    torch.manual_seed(0)
+    wave, noise = torch.randn(2, 1, 2, 80000)
+    wave[:, 1] = 0
+    files = [audio_scores(x + 0.1 * noise, x, 8000) for x in (wave, 0 * wave)]
+    means = validation_means(dict(enumerate(files)))
+    assert means["val/si_snr"] == pytest.approx(20, abs=0.1) and means["val/files"] == 2

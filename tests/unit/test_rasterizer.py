@@ -1,0 +1,175 @@
+import inspect
+import io
+import math
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.spatial.transform import Rotation
+
+from lib.faces.rig import Rig
+from lib.models.avatar.gaussians import Gaussians, render, rotation_matrices, write_ply
+from lib.models.avatar.rasterizer import project, splat
+
+SIZE = 12
+CAMERAS = torch.tensor([[1.1, 0.9, 0.3, 0.65], [0.8, 0.8, 0.5, 0.5]])  # the first is off centre
+
+
+def scene(seed, count=14):
+    torch.manual_seed(seed)
+    means = torch.randn(2, count, 3) * torch.tensor([0.5, 0.5, 0.3]) + torch.tensor([0, 0, 1.2])
+    means[:, 0, 2], means[:, 1, 0] = -1, 1.5  # one behind the camera, one far to the side
+    axes, opacities = 0.12 * torch.randn(2, count, 3, 3), torch.rand(2, count)
+    axes[:, 1] *= 4
+    opacities[:, 2], opacities[:, 3] = 1, 0.003
+    return means, axes, opacities, torch.rand(2, count, 3)
+
+
+def pixel_loop(means, covariances, opacities, colours, camera):
+    fx, fy, cx, cy = (SIZE * camera).tolist()
+    flat = []
+    for n in means[:, 2].argsort():
+        x, y, z = means[n]
+        if z > 0.01:
+            u = (x / z).clamp(-(cx + 0.15 * SIZE) / fx, (1.15 * SIZE - cx) / fx)
+            v = (y / z).clamp(-(cy + 0.15 * SIZE) / fy, (1.15 * SIZE - cy) / fy)
+            jacobian = torch.stack([fx / z, 0 * z, -fx * u / z, 0 * z, fy / z, -fy * v / z]).view(
+                2, 3
+            )
+            covariance = jacobian @ covariances[n] @ jacobian.T + 0.3 * torch.eye(2)
+            flat.append((torch.stack([fx * x / z + cx, fy * y / z + cy]), covariance.inverse(), n))
+    pixels = []
+    for row, column in np.ndindex(SIZE, SIZE):
+        total, passed = torch.zeros(4, dtype=torch.float64), 1
+        for centre, inverse, n in flat:
+            d = torch.tensor([column + 0.5, row + 0.5]) - centre
+            alpha = (opacities[n] * torch.exp(-d @ inverse @ d / 2)).clamp(max=0.999)
+            if alpha >= 1 / 255:
+                total = total + passed * alpha * F.pad(colours[n], (0, 1), value=1)
+                passed = passed * (1 - alpha)
+        pixels.append(total)
+    return torch.stack(pixels).T.view(4, SIZE, SIZE)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_image_and_gradients_match_a_float64_loop(seed):
+    results, weights = [], torch.rand(2, 4, SIZE, SIZE)
+    for dtype in (torch.float32, torch.float64):
+        leaves = means, axes, opacities, colours = [
+            x.to(dtype).requires_grad_() for x in scene(seed)
+        ]
+        inputs = means, axes @ axes.mT, opacities, colours, CAMERAS
+        if dtype == torch.float32:
+            image = splat(*inputs, SIZE)
+        else:
+            image = torch.stack([pixel_loop(*view) for view in zip(*inputs, strict=True)])
+        results.append([image, *torch.autograd.grad((image * weights).sum(), leaves)])
+    assert results[1][0][:, 3].mean() > 0.3
+    for ours, exact in zip(*results, strict=True):
+        torch.testing.assert_close(
+            ours.double(), exact, rtol=0, atol=1e-4 * exact.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("shift", [(0, 0, -9), (99, 0, 0)])
+def test_an_empty_view_gives_a_finite_loss(shift):
+    means, axes, opacities, colours = (x.requires_grad_() for x in scene(0))
+    image = splat(means + torch.tensor(shift), axes @ axes.mT, opacities, colours, CAMERAS, SIZE)
+    (image - 1).abs().mean().backward()
+    assert not image.any() and not means.grad.any() and not axes.grad.any()
+
+
+def test_a_gaussian_that_is_not_a_number_does_not_crash_the_step():
+    means, axes, opacities, colours = scene(0)
+    means[0, 5], opacities[1, 6] = torch.nan, torch.nan
+    assert splat(means, axes @ axes.mT, opacities, colours, CAMERAS, SIZE).shape == (
+        2,
+        4,
+        SIZE,
+        SIZE,
+    )
+
+
+def test_gsplat_is_asked_for_the_same_projection(monkeypatch):
+    """Its kernels need a GPU; its signature and its PyTorch projection do not."""
+    import gsplat
+    from gsplat.cuda._torch_impl import _fully_fused_projection
+
+    means, axes, opacities, colours = scene(0)
+    stand_in = mock.Mock()
+    stand_in.rasterization.return_value = *torch.zeros(2, 1, SIZE, SIZE, 4).split(3, -1), {}
+    monkeypatch.setitem(sys.modules, "gsplat", stand_in)
+    image = splat(means, axes @ axes.mT, opacities, colours, CAMERAS, SIZE, "gsplat")
+    call = stand_in.rasterization.call_args
+    given = inspect.signature(gsplat.rasterization).bind(*call.args, **call.kwargs).arguments
+    names = "means", "covars", "viewmats", "Ks", "width", "height", "eps2d"
+    _, centres, _, conics, _ = _fully_fused_projection(*(given[name] for name in names))
+    ours, flat = project(means, axes @ axes.mT, CAMERAS, SIZE)
+    assert image.shape == (2, 4, SIZE, SIZE)
+    torch.testing.assert_close(ours[:, 1:], centres[:, 0, 1:])
+    torch.testing.assert_close(flat.inverse().flatten(2)[:, 1:, [0, 1, 3]], conics[:, 0, 1:])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gsplat_agrees_with_the_pytorch_splatter():
+    results = []
+    for splatter in ("torch", "gsplat"):
+        leaves = means, axes, opacities, colours = [x.cuda().requires_grad_() for x in scene(0)]
+        image = splat(means, axes @ axes.mT, opacities, colours, CAMERAS.cuda(), SIZE, splatter)
+        results.append([image, *torch.autograd.grad(image.square().sum(), leaves)])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < 0.01 * ours.norm()
+
+
+def random_head(count):
+    torch.manual_seed(0)
+    means, rotations = 0.1 * torch.randn(1, count, 3), F.normalize(torch.randn(1, count, 4), dim=-1)
+    scales = torch.tensor([0.2, 0.02, 0.02]).expand(1, count, 3)
+    return Gaussians(
+        means, 0 * means, scales, rotations, torch.rand(1, count), torch.rand(1, count, 3)
+    )
+
+
+def test_quaternions_turn_as_scipys_do():
+    quaternions = random_head(5).quaternions[0]
+    expected = Rotation.from_quat(quaternions[:, [1, 2, 3, 0]].numpy()).as_matrix()
+    assert np.abs(rotation_matrices(quaternions).numpy() - expected).max() < 1e-6
+
+
+def test_gaussians_turn_with_their_joint():
+    arrays = dict.fromkeys(Rig.__annotations__, np.zeros((6, 3)))
+    rig = Rig(**arrays | {"expression_basis": np.zeros((1, 3, 1)), "skin": np.ones((6, 1))})
+    joints = torch.tensor([[0.0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 1, 1]]).repeat(1, 2, 1, 1, 1)
+    joints[0, 0, 0, :2, :2] = torch.eye(2)
+    joints[0, 1, 0, :2, :2] = torch.tensor(
+        Rotation.from_rotvec([0, 0, math.pi / 2]).as_matrix()[:2, :2]
+    )
+    upright, turned = render(
+        random_head(6), rig, torch.zeros(1, 2, 1), joints, CAMERAS[[1, 1]][None], 32, "torch"
+    )
+    torch.testing.assert_close(turned, upright.rot90(-1, (1, 2)), atol=1e-4, rtol=0)
+
+
+def test_the_ply_holds_what_gsplat_would_write(tmp_path):
+    from gsplat import export_splats
+
+    def columns(content):
+        header, _, body = content.partition(b"end_header\n")
+        lines = io.BytesIO(header).readlines()
+        assert lines[:3] == [b"ply\n", b"format binary_little_endian 1.0\n", b"element vertex 9\n"]
+        names = [line.split()[2].decode() for line in lines[3:]]
+        return dict(zip(names, np.frombuffer(body, "<f4").reshape(9, -1).T, strict=True))
+
+    write_ply(tmp_path / "a.ply", head := random_head(9))
+    means, _, scales, rotations, opacities, colours = (x[0] for x in head)
+    base = (colours[:, None] - 0.5) / 0.28209479
+    theirs = columns(
+        export_splats(means, scales.log(), rotations, opacities.logit(), base, base[:, :0])
+    )
+    ours = columns((tmp_path / "a.ply").read_bytes())
+    assert ours.keys() - theirs.keys() == {"nx", "ny", "nz"}
+    for name, values in theirs.items():
+        assert ours[name] == pytest.approx(values, abs=1e-5)
