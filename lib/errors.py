@@ -50,3 +50,8 @@ def run_main(main: Callable[[], None]) -> None:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def check_version(path: os.PathLike[str] | str, found: int, ours: int) -> None:
+    if found > ours:
+        raise BadFile(path, "was written by a newer Quintet")
