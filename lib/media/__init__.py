@@ -12,23 +12,26 @@ from .audio import (
     read_soundtrack,
     resample,
     stream_audio,
-    write_audio,
+    stream_soundtrack,
 )
 from .video import (
+    IMAGE_SUFFIXES,
     count_frames,
     frame_rate,
+    is_still,
     read_frames,
     read_image,
     resize,
-    write_image,
-    write_video,
 )
+from .writing import write_audio, write_image, write_video
 
 __all__ = [
+    "IMAGE_SUFFIXES",
     "audio_info",
     "count_frames",
     "frame_rate",
     "has_audio",
+    "is_still",
     "read_audio",
     "read_frames",
     "read_image",
@@ -36,12 +39,12 @@ __all__ = [
     "resample",
     "resize",
     "stream_audio",
+    "stream_soundtrack",
     "write_audio",
     "write_image",
     "write_video",
 ]
 
-IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
 VIDEO_SUFFIXES = frozenset(
     ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .webm .wmv".split()
 )

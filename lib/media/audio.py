@@ -1,6 +1,7 @@
 """Reading, resampling and writing audio."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -15,7 +16,6 @@ from .container import (
     decode_from,
     duration,
     open_input,
-    open_output,
     start_time,
     video_stream,
 )
@@ -117,7 +117,7 @@ def read_audio(path: Path | str, rate: int, channels: int, start: int, length: i
     return np.concatenate(pieces, 1)
 
 
-def _audio_frames(pieces: Iterable[np.ndarray], rate: int) -> Iterator[av.AudioFrame]:
+def audio_frames(pieces: Iterable[np.ndarray], rate: int) -> Iterator[av.AudioFrame]:
     at = 0
     for piece in pieces:
         interleaved = np.ascontiguousarray(piece.T, np.float32).reshape(1, -1)
@@ -132,28 +132,38 @@ def _audio_frames(pieces: Iterable[np.ndarray], rate: int) -> Iterator[av.AudioF
 def resample(
     pieces: Iterable[np.ndarray], channels: int, rate: int, new_rate: int
 ) -> Iterator[np.ndarray]:
-    return (piece for _, piece in _resample(_audio_frames(pieces, rate), new_rate, channels))
+    return (piece for _, piece in _resample(audio_frames(pieces, rate), new_rate, channels))
 
 
-def encode_audio(
-    stream: av.AudioStream, pieces: Iterable[np.ndarray], rate: int
-) -> Iterator[av.Packet]:
-    for frame in itertools.chain(_audio_frames(pieces, rate), [None]):
-        yield from stream.encode(frame)
+def stream_soundtrack(
+    path: Path | str, rate: int, channels: int = 1, start: int = 0, length: int | None = None
+) -> Iterator[np.ndarray]:
+    """A video's audio in pieces [channels, samples], from sample `start` on the video's clock.
+
+    Gaps are silence. It gives `length` samples, or without that, ends where the audio does.
+    """
+    done = 0
+    limit = sys.maxsize if length is None else length
+    with open_input(path) as container:
+        begin = start_time(video_stream(container)) + start / rate
+        frames = decode_from(container, audio_stream(container), begin - SEEK_MARGIN)
+        at = None
+        for time, piece in _resample(frames, rate, channels):
+            stamped = at or 0 if time is None else round((time - begin) * rate)
+            if at is None or abs(stamped - at) > CLOCK_TOLERANCE * rate:
+                at = stamped
+            if at >= limit:
+                break
+            yield from _silence(channels, at - done)
+            done = max(done, at)
+            kept = piece[:, done - at : limit - at]
+            if kept.size:
+                yield kept
+            done += kept.shape[1]
+            at += piece.shape[1]
+    yield from _silence(channels, (length or 0) - done)
 
 
-def write_audio(
-    path: Path, pieces: Iterable[np.ndarray], rate: int, channels: int, bit_rate: int = 0
-) -> int:
-    """In the format that the suffix names. Returns the bytes of coded audio."""
-    size = 0
-    with open_output(path) as container:
-        codec = av.Codec(container.default_audio_codec, "w")
-        fitting = min(codec.audio_rates or [rate], key=lambda other: abs(other - rate))
-        stream = container.add_stream(codec.name, fitting, layout=f"{channels}c")
-        assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = bit_rate
-        for packet in encode_audio(stream, pieces, rate):
-            size += packet.size
-            container.mux(packet)
-    return size
+def _silence(channels: int, length: int) -> Iterator[np.ndarray]:
+    for at in range(0, length, 2**14):
+        yield np.zeros((channels, min(length - at, 2**14)), np.float32)

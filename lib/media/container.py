@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import av
-from av.container import InputContainer, OutputContainer
+from av.container import InputContainer
 
 from ..errors import BadFile, Unreadable
-from ..files import atomic_file
 
 MAX_PIXELS = 250_000_000
 MAX_BAD_PACKETS = 25  # in a row
@@ -99,12 +98,3 @@ def decode_from(container: InputContainer, stream: Any, time: float) -> Iterator
         if first.time <= time or target == start_time(stream):
             return itertools.chain([first], frames)
     raise BadFile(container.name, f"holds nothing at {time:.1f} s; it may be cut short")
-
-
-@contextmanager
-def open_output(path: Path) -> Iterator[OutputContainer]:
-    try:
-        with atomic_file(path) as temporary, av.open(os.path.abspath(temporary), "w") as container:
-            yield container
-    except (av.FFmpegError, ValueError) as error:  # the second: a suffix that FFmpeg cannot write
-        raise OSError(f"{path} cannot be written ({getattr(error, 'strerror', error)})") from None

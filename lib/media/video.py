@@ -1,9 +1,8 @@
 """Reading and writing frames."""
 
 import itertools
-import math
-from collections.abc import Iterable, Iterator
-from fractions import Fraction
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import av
@@ -12,10 +11,9 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from ..errors import BadFile
-from ..files import atomic_file
-from .audio import encode_audio
-from .container import decode_from, duration, open_input, open_output, start_time, video_stream
+from .container import decode_from, duration, open_input, start_time, video_stream
 
+IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
 # A browser's recording states no frame rate, and FFmpeg then reports the rate of its clock.
 CLOCK_RATE = 1000
 
@@ -112,39 +110,18 @@ def read_image(path: Path | str, size: tuple[int, int] | None = None) -> np.ndar
     raise BadFile(path, "holds no frame")
 
 
-def write_image(path: Path, image: np.ndarray) -> None:
-    with atomic_file(path) as temporary:
-        Image.fromarray(image).save(temporary)
-
-
 def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Scales as `read_frames` does."""
     frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
     return frame.reformat(size[1], size[0], interpolation="AREA", threads=1).to_ndarray()
 
 
-def write_video(
-    path: Path,
-    frames: Iterable[np.ndarray],
-    fps: float,
-    sound: np.ndarray | None = None,
-    rate: int = 16000,
-    keyframe_interval: int = 16,  # bounds what a seek decodes and throws away
-) -> None:
-    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with mono `audio` as AAC."""
-    frames = iter(frames)
-    first = next(frames)
-    options = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "threads": "1"}
-    with open_output(path) as container:
-        video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
-        assert isinstance(video, av.VideoStream)
-        video.height, video.width = (2 * math.ceil(side / 2) for side in first.shape[:2])
-        video.pix_fmt = "yuv420p"
-        video.gop_size = keyframe_interval
-        if sound is not None:
-            audio = container.add_stream("aac", rate, layout="mono", bit_rate=64000)
-            container.mux(list(encode_audio(audio, [sound[None]], rate)))
-        for image in itertools.chain([first], frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
-            container.mux(video.encode(frame))
-        container.mux(video.encode(None))
+def is_still(path: Path | str) -> bool:
+    """Whether it is one image. An animated GIF, PNG or WebP is a video."""
+    if os.path.splitext(path)[1].lower() not in IMAGE_SUFFIXES | {".gif"}:
+        return False
+    try:
+        with Image.open(path, formats=["GIF", "PNG", "WEBP"]) as image:
+            return not getattr(image, "is_animated", False)
+    except (OSError, Image.DecompressionBombError):
+        return True  # another kind of image, or a bad one that reading will name

@@ -1,0 +1,115 @@
+"""Writing audio, images and video, whole or not at all."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import OutputContainer
+from PIL import Image
+
+from ..files import atomic_file
+from .audio import audio_frames
+
+MAX_AIFF_BYTES = 2**32 - 2**10  # its header counts in 32 bits, and it has no larger form
+
+
+@contextmanager
+def _open_output(path: Path) -> Iterator[OutputContainer]:
+    options = {"rf64": "auto"}  # a WAV that outgrows 4 GiB gets 64-bit sizes
+    try:
+        with (
+            atomic_file(path) as temporary,
+            av.open(os.path.abspath(temporary), "w", container_options=options) as container,
+        ):
+            yield container
+    except (av.FFmpegError, ValueError) as error:  # the second: a suffix that FFmpeg cannot write
+        raise OSError(f"{path} cannot be written ({getattr(error, 'strerror', error)})") from None
+
+
+def _encode_audio(
+    stream: av.AudioStream, pieces: Iterable[np.ndarray], rate: int
+) -> Iterator[av.Packet]:
+    for frame in itertools.chain(audio_frames(pieces, rate), [None]):
+        yield from stream.encode(frame)
+
+
+def write_audio(
+    path: Path, pieces: Iterable[np.ndarray], rate: int, channels: int, bit_rate: int = 0
+) -> int:
+    """In the format that the suffix names. Returns the bytes of coded audio."""
+    size = 0
+    with _open_output(path) as container:
+        codec = av.Codec(container.default_audio_codec, "w")
+        fitting = min(codec.audio_rates or [rate], key=lambda other: abs(other - rate))
+        stream = container.add_stream(codec.name, fitting, layout=f"{channels}c")
+        assert isinstance(stream, av.AudioStream)
+        stream.bit_rate = bit_rate
+        limit = MAX_AIFF_BYTES if container.format.name == "aiff" else math.inf
+        for packet in _encode_audio(stream, pieces, rate):
+            size += packet.size
+            if size > limit:
+                raise ValueError("AIFF holds at most 4 GiB; write .wav or .flac")
+            container.mux(packet)
+    return size
+
+
+def write_image(path: Path, image: np.ndarray) -> None:
+    with atomic_file(path) as temporary:
+        Image.fromarray(image).save(temporary)
+
+
+def _add_soundtrack(
+    container: OutputContainer, audio: np.ndarray | Iterable[np.ndarray] | None, rate: int
+) -> Iterator[av.Packet]:
+    """Adds the stream now, and encodes only as its packets are taken."""
+    if audio is None:
+        return iter([])
+    pieces = map(np.atleast_2d, [audio] if isinstance(audio, np.ndarray) else audio)
+    first = next(pieces, None)
+    if first is None:
+        return iter([])
+    channels = len(first)
+    stream = container.add_stream("aac", rate, layout=f"{channels}c", bit_rate=64000 * channels)
+    return _encode_audio(stream, itertools.chain([first], pieces), rate)
+
+
+def write_video(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    audio: np.ndarray | Iterable[np.ndarray] | None = None,
+    rate: int = 16000,
+    keyframe_interval: int = 16,  # bounds what a seek decodes and throws away
+) -> None:
+    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with AAC.
+
+    `audio` is an array [samples] or [channels, samples], or an iterable of such pieces, which
+    is read in step with the frames.
+    """
+    frames = iter(frames)
+    first = next(frames)
+    options = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "threads": "1"}
+    with _open_output(path) as container:
+        video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        assert isinstance(video, av.VideoStream)
+        video.height = 2 * math.ceil(first.shape[0] / 2)
+        video.width = 2 * math.ceil(first.shape[1] / 2)
+        video.pix_fmt = "yuv420p"
+        video.gop_size = keyframe_interval
+        audio_packets = _add_soundtrack(container, audio, rate)
+        audio_seconds = 0.0
+        for index, image in enumerate(itertools.chain([first], frames)):
+            while audio_seconds <= index / fps and (packet := next(audio_packets, None)):
+                audio_seconds += float((packet.duration or 0) * packet.time_base)
+                container.mux(packet)
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
+            container.mux(video.encode(frame))
+        container.mux(video.encode(None))
+        for packet in audio_packets:
+            container.mux(packet)
