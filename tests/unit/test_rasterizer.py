@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 
 from lib.faces.rig import Rig
+from lib.models.avatar import rasterizer
 from lib.models.avatar.gaussians import Gaussians, render, rotation_matrices, write_ply
 from lib.models.avatar.rasterizer import project, splat
 
@@ -54,8 +55,17 @@ def pixel_loop(means, covariances, opacities, colours, camera):
     return torch.stack(pixels).T.view(4, SIZE, SIZE)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_image_and_gradients_match_a_float64_loop(seed):
+@pytest.fixture(params=["exact", "padded", "view by view"])
+def every_path(request, monkeypatch):
+    """The last two are what a GPU runs at full size."""
+    if request.param != "exact":
+        monkeypatch.setattr(rasterizer, "PADDED_ON", ("cpu",))
+    if request.param == "view by view":
+        monkeypatch.setattr(rasterizer, "PAIRS_AT_ONCE", 1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_image_and_gradients_match_a_float64_loop(seed, every_path):
     results, weights = [], torch.rand(2, 4, SIZE, SIZE)
     for dtype in (torch.float32, torch.float64):
         leaves = means, axes, opacities, colours = [
@@ -74,15 +84,26 @@ def test_image_and_gradients_match_a_float64_loop(seed):
         )
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_padding_and_grouping_views_change_no_pixel(seed, monkeypatch):
+    means, axes, opacities, colours = (x.repeat_interleave(3, 0) for x in scene(seed, 200))
+    axes = axes * torch.rand(6, 200, 1, 3) ** 3  # needles at all angles, and dots
+    inputs = means, axes @ axes.mT, opacities / 4, colours, CAMERAS.repeat_interleave(3, 0), 40
+    exact = splat(*inputs)
+    monkeypatch.setattr(rasterizer, "PADDED_ON", ("cpu",))
+    monkeypatch.setattr(rasterizer, "PAIRS_AT_ONCE", 25_000)
+    torch.testing.assert_close(splat(*inputs), exact)
+
+
 @pytest.mark.parametrize("shift", [(0, 0, -9), (99, 0, 0)])
-def test_an_empty_view_gives_a_finite_loss(shift):
+def test_an_empty_view_gives_a_finite_loss(shift, every_path):
     means, axes, opacities, colours = (x.requires_grad_() for x in scene(0))
     image = splat(means + torch.tensor(shift), axes @ axes.mT, opacities, colours, CAMERAS, SIZE)
     (image - 1).abs().mean().backward()
     assert not image.any() and not means.grad.any() and not axes.grad.any()
 
 
-def test_a_gaussian_that_is_not_a_number_does_not_crash_the_step():
+def test_a_gaussian_that_is_not_a_number_does_not_crash_the_step(every_path):
     means, axes, opacities, colours = scene(0)
     means[0, 5], opacities[1, 6] = torch.nan, torch.nan
     assert splat(means, axes @ axes.mT, opacities, colours, CAMERAS, SIZE).shape == (

@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ...weights import load_weights, read_file
 from ..pretrained import ImageNetScaling, pretrained_file
 
 VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width, convolutions
+LPIPS_PIXELS_AT_ONCE = 4 * 512 * 512
 
 
 def box_mask(boxes: Tensor, size: int) -> Tensor:
@@ -33,7 +35,7 @@ def psnr(a: Tensor, b: Tensor, boxes: Tensor | None = None) -> Tensor:
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """With the usual 11 x 11 Gaussian window of deviation 1.5."""
+    """With the usual 11 x 11 Gaussian window of standard deviation 1.5."""
     bell = (-torch.arange(-5.0, 6, device=a.device).square() / 4.5).softmax(0)
     window = bell.outer(bell).expand(3, 1, -1, -1)
     mean_a, mean_b, aa, bb, ab = (
@@ -57,6 +59,23 @@ def vgg_features() -> nn.Sequential:
     return layers
 
 
+class FeatureDistance(nn.Module):
+    """LPIPS's second half, apart so that it can be compiled: it is many passes over memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        package = importlib.metadata.distribution("lpips")
+        weights = read_file(Path(str(package.locate_file("lpips/weights/v0.1/vgg.pth"))))
+        self.weights = nn.ParameterList(weights[f"lin{n}.model.1.weight"] for n in range(5))
+
+    def forward(self, stages: list[Tensor], target_stages: list[Tensor]) -> Tensor:
+        distances = []
+        for weight, *pair in zip(self.weights, stages, target_stages, strict=True):
+            features, target = (F.normalize(stage.float(), dim=1, eps=1e-10) for stage in pair)
+            distances.append((weight * (features - target).square()).sum(1).mean((1, 2)))
+        return torch.stack(distances).sum(0)
+
+
 class LPIPS(nn.Module):
     """Zhang et al., arXiv 1801.03924. The lpips package would fetch its own copy of VGG16."""
 
@@ -65,9 +84,7 @@ class LPIPS(nn.Module):
         self.features = vgg_features()
         weights = read_file(pretrained_file(vgg, "model.safetensors", "model.vgg"))
         load_weights(self, {k: v for k, v in weights.items() if k.startswith("features.")}, vgg)
-        package = importlib.metadata.distribution("lpips")
-        linear = read_file(Path(str(package.locate_file("lpips/weights/v0.1/vgg.pth"))))
-        self.linear = nn.ParameterList(linear[f"lin{n}.model.1.weight"] for n in range(5))
+        self.distance = FeatureDistance()
         self.scaling = ImageNetScaling()
         self.requires_grad_(False)
 
@@ -78,10 +95,18 @@ class LPIPS(nn.Module):
             if isinstance(layer, nn.MaxPool2d):
                 stages.append(x)
             x = layer(x)
-        return [F.normalize(stage.float(), dim=1, eps=1e-10) for stage in (*stages, x)]
+        return [*stages, x]
 
-    def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        stages = zip(self.linear, self._stages(a), self._stages(b), strict=True)
-        return torch.stack([(w * (x - y).square()).sum(1).mean((1, 2)) for w, x, y in stages]).sum(
-            0
-        )
+    def _compare(self, image: Tensor, target_stages: list[Tensor]) -> Tensor:
+        return self.distance(self._stages(image), target_stages)
+
+    def forward(self, image: Tensor, target: Tensor) -> Tensor:
+        """A large batch goes a few images at a time, and backward computes their features again."""
+        at_once = max(LPIPS_PIXELS_AT_ONCE // image[0, 0].numel(), 1)
+        if len(image) <= at_once:
+            return self._compare(image, self._stages(target))
+        distances = [
+            checkpoint(self._compare, part, self._stages(target_part), use_reentrant=False)
+            for part, target_part in zip(image.split(at_once), target.split(at_once), strict=True)
+        ]
+        return torch.cat(distances)
