@@ -11,8 +11,9 @@ from ...schemas.codec import QuantizerConfig
 KMEANS_ROUNDS = 10
 
 
-def nearest(vectors: Tensor, codebook: Tensor) -> Tensor:
-    return torch.addmm(codebook.square().sum(1), vectors, codebook.T, alpha=-2).argmin(1)
+def nearest(vectors: Tensor, codebook: Tensor, squared_norms: Tensor | None = None) -> Tensor:
+    squared_norms = codebook.square().sum(1) if squared_norms is None else squared_norms
+    return torch.addmm(squared_norms, vectors, codebook.T, alpha=-2).argmin(1)
 
 
 def _totals(vectors: Tensor, codes: Tensor, size: int) -> Tensor:
@@ -38,14 +39,25 @@ class ResidualQuantizer(nn.Module):
     def encode(self, latent: Tensor, stages: int | None = None, learn: bool = False) -> Tensor:
         """[B, dimension, frames] to codes [B, stages, frames]."""
         residual = rearrange(latent.float(), "b d t -> (b t) d")
+        codebooks = self.codebooks[:stages]
+        residuals = []
         codes = []
+        # Stages go one after another, in small kernels, so all else stays out of this loop.
         with torch.autocast(latent.device.type, enabled=False):
-            for codebook, seen in zip(self.codebooks[:stages], self.seen, strict=False):
-                codes.append(nearest(residual, codebook))
+            for codebook, squared_norms in zip(codebooks, codebooks.square().sum(2), strict=True):
+                codes.append(nearest(residual, codebook, squared_norms))
                 if learn:
-                    seen += _totals(residual, codes[-1], len(codebook))
+                    residuals.append(residual)
                 residual = residual - codebook[codes[-1]]
-        return rearrange(codes, "q (b t) -> b q t", b=len(latent))
+        stacked = torch.stack(codes)  # [stages, B x frames]
+        if learn:
+            self._note(torch.cat(residuals), stacked)
+        return rearrange(stacked, "q (b t) -> b q t", b=len(latent))
+
+    def _note(self, residuals: Tensor, codes: Tensor) -> None:
+        seen = self.seen[: len(codes)].flatten(0, 1)
+        firsts = torch.arange(0, len(seen), self.seen.shape[1], device=codes.device)
+        seen += _totals(residuals, (firsts[:, None] + codes).flatten(), len(seen))
 
     def _vectors(self, codes: Tensor) -> Tensor:
         stages = torch.arange(codes.shape[1], device=codes.device)[:, None]
@@ -76,9 +88,8 @@ class ResidualQuantizer(nn.Module):
 
         # A dead code moves to where a live one's vectors fell this step, drawn by their number.
         # That needs only the summed totals, so every rank and every layout does the same.
-        noise = torch.empty(counts.shape).exponential_(
-            generator=torch.Generator().manual_seed(seed)
-        )
+        noise = torch.empty(counts.shape, pin_memory=counts.is_cuda)
+        noise.exponential_(generator=torch.Generator().manual_seed(seed))
         donors = (counts / noise.to(counts.device, non_blocking=True)).argsort(1, descending=True)
         dead = usage < cfg.dead_below
         donors = donors.gather(1, (dead.cumsum(1) - 1).clamp(min=0))
