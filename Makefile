@@ -4,7 +4,7 @@ BIN := .venv/bin
 # One rank a GPU, or two on the CPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: setup demo test test-quick soak
+.PHONY: setup demo test test-quick soak dry-run
 
 setup: .venv/installed
 
@@ -28,3 +28,6 @@ test-quick: setup
 
 soak: setup
 	$(BIN)/pytest -m soak --durations=0
+
+dry-run: setup
+	@$(BIN)/python -m tools.dry_run

@@ -1,0 +1,115 @@
+"""Untrained stand-ins for the hub's models, of the real size, in a hub cache that is offline."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from lib.models.avatar.losses import vgg_features
+from tools.demo.shapes import write_t5
+
+CAPTION = "a drawn face talks in front of a wall"
+VAE = {
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "block_out_channels": [128, 256, 512, 512],
+    "layers_per_block": 2,
+}
+T5 = {"feed_forward_proj": "gated-gelu"}
+# Each model's kind, and what its config holds besides the defaults.
+STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
+    "stabilityai/sd-vae-ft-ema": ("vae", VAE),
+    "stabilityai/sd-vae-ft-mse": ("vae", VAE),
+    "google/flan-t5-small": ("t5", T5 | dict(d_model=512, d_ff=1024, num_layers=8, num_heads=6)),
+    "DeepFloyd/t5-v1_1-xxl": (
+        "t5",
+        T5 | dict(d_model=4096, d_ff=10240, num_layers=24, num_heads=64),
+    ),
+    "facebook/dinov2-small": (
+        "dinov2",
+        dict(hidden_size=384, num_hidden_layers=12, num_attention_heads=6),
+    ),
+    "facebook/dinov2-large": (
+        "dinov2",
+        dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16),
+    ),
+    "timm/vgg16.tv_in1k": ("vgg", {}),
+}
+ALWAYS_HOLLOW = ("DeepFloyd/t5-v1_1-xxl",)  # drawing its weights would take minutes
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write_hollow_weights(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """A safetensors file of zeros in these shapes. It is sparse, so it takes no time or space."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        offsets = [size, size + tensor.nbytes]
+        dtype = DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
+        size += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + size)
+
+
+def _build(kind: str, options: dict[str, Any], folder: Path) -> nn.Module:
+    """The model, with its config saved in `folder`."""
+    if kind == "vgg":
+        return nn.ModuleDict({"features": vgg_features()})
+    if kind == "vae":
+        from diffusers import AutoencoderKL
+
+        model = AutoencoderKL(**options)
+        model.save_config(folder)
+        return model
+    from transformers import Dinov2Config, Dinov2Model, T5Config, T5EncoderModel
+
+    if kind == "t5":
+        model = T5EncoderModel(T5Config(**options)).bfloat16()
+    else:
+        model = Dinov2Model(Dinov2Config(image_size=518, **options))
+    model.config.save_pretrained(folder)
+    return model
+
+
+def write_stand_in(name: str, cache: Path, hollow: bool) -> None:
+    """Makes `name` load from `cache`. A hollow model's weights are zeros, and not random."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    if repository.exists():
+        return
+    revision = "0" * 40
+    folder = repository / "snapshots" / revision
+    folder.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+
+    kind, options = STAND_INS[name]
+    if kind == "t5":  # for its tokenizer
+        write_t5(folder, [CAPTION], d_model=8, d_ff=8, num_layers=1, num_heads=1)
+    hollow = hollow or name in ALWAYS_HOLLOW
+    torch.manual_seed(0)
+    with torch.device("meta" if hollow else "cpu"):
+        model = _build(kind, options, folder)
+    weights = model.state_dict()
+    weights.pop("encoder.embed_tokens.weight", None)  # T5 ties it to shared.weight
+    path = folder / f"{'diffusion_pytorch_model' if kind == 'vae' else 'model'}.safetensors"
+    if hollow:
+        write_hollow_weights(weights, path)
+    else:
+        save_file(weights, path, {"format": "pt"})

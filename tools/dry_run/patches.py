@@ -1,0 +1,168 @@
+"""What the null driver cannot stand in for: cuDNN, cuSOLVER, seven other ranks, and values."""
+
+import functools
+import warnings
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the "fake" backend
+from torch import Tensor
+from torch._inductor.async_compile import AsyncCompile
+from torch._prims_common import suggest_memory_format
+
+from tools.dry_run.driver import counter
+
+WORLD_SIZE = 8
+# The torch splatter's work follows values. This is every Gaussian at its largest, and opaque.
+PAIRS_PER_PIXEL = 30
+MAX_FILE_BYTES = 100_000_000
+ATEN = torch.library.Library("aten", "IMPL")
+
+
+def _replace(name: str, value: Any) -> None:
+    mock.patch(name, value).start()
+
+
+def _launch(*_: Any, **__: Any) -> None:
+    counter("launches").value += 1
+
+
+def _output(shape: Any, x: Tensor, weight: Tensor) -> Tensor:
+    _launch()
+    torch._check(x.dtype == weight.dtype, lambda: f"convolving {x.dtype} with {weight.dtype}")
+    torch._check(x.device == weight.device, lambda: "expected tensors on the same device")
+    layouts = {suggest_memory_format(x), suggest_memory_format(weight)}
+    channels_last = len(shape) == 4 and torch.channels_last in layouts
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _convolution(
+    x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, *_: Any
+) -> Tensor:
+    axes = zip(x.shape[2:], weight.shape[2:], padding, stride, dilation, strict=True)
+    sides = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, p, s, d in axes]
+    return _output([len(x), len(weight), *sides], x, weight)
+
+
+def _transposed_convolution(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    padding, extra, stride, dilation, groups = options[:5]
+    axes = zip(x.shape[2:], weight.shape[2:], padding, stride, dilation, extra, strict=True)
+    sides = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, p, s, d, e in axes]
+    return _output([len(x), weight.shape[1] * groups, *sides], x, weight)
+
+
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    shapes = zip((x.shape, weight.shape, gradient.shape[1:2]), options[-1], strict=True)
+    return tuple(_output(shape, x, weight) if wanted else None for shape, wanted in shapes)
+
+
+def _batch_norm(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    _launch()
+    return *map(torch.empty_like, (x, weight, weight)), x.new_empty(0, dtype=torch.uint8)
+
+
+def _batch_norm_backward(x: Tensor, gradient: Tensor, weight: Tensor, *_: Any) -> Any:
+    _launch()
+    return tuple(map(torch.empty_like, (x, weight, weight)))
+
+
+class _LSTM(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, width: int, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *weights)
+        return _output([*x.shape[:-1], width], x, weights[0])
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        _launch()
+        return None, *map(torch.empty_like, ctx.saved_tensors)
+
+
+def _lstm(x: Tensor, state: tuple[Tensor, Tensor], weights: list[Tensor], *_: Any) -> Any:
+    return _LSTM.apply(state[0].shape[-1], x, *weights), *state
+
+
+def replace_libraries() -> None:
+    """These talk to the driver privately, so their operators only allocate their results."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    with warnings.catch_warnings(action="ignore"):
+        ATEN.impl("cudnn_convolution", _convolution, "CUDA")
+        ATEN.impl("cudnn_convolution_transpose", _transposed_convolution, "CUDA")
+        ATEN.impl("convolution_backward", _convolution_backward, "CUDA")
+        ATEN.impl("cudnn_batch_norm", _batch_norm, "CUDA")
+        ATEN.impl("cudnn_batch_norm_backward", _batch_norm_backward, "CUDA")
+        ATEN.impl("linalg_pinv.atol_rtol_tensor", lambda a, **_: a.mT.clone(), "CUDA")
+    torch._VF.lstm = _lstm  # type: ignore[assignment]
+    _replace("torch.nn.LSTM.flatten_parameters", lambda _: None)
+    _replace("torch.cuda._device_count_nvml", lambda: WORLD_SIZE)
+
+
+def count_triton_kernels() -> None:
+    """Inductor fuses, schedules and allocates as ever. Its kernels are not built or tuned."""
+    AsyncCompile.triton = lambda *_, **__: SimpleNamespace(run=_launch)  # type: ignore[method-assign]
+    torch._inductor.config.shape_padding = False  # it decides by timing
+
+
+def replace_other_ranks() -> None:
+    """NCCL's process group is real. Gloo's would wait, so the others echo rank 0's values."""
+    initialise = dist.init_process_group
+
+    def as_rank_0(backend: str, **_: Any) -> None:
+        backend = backend.replace("gloo", "fake")
+        initialise(backend, store=dist.HashStore(), rank=0, world_size=WORLD_SIZE)
+
+    def echo(values: list[Any], value: Any, *_: Any, **__: Any) -> None:
+        values[:] = [value] * len(values)
+
+    _replace("torch.distributed.init_process_group", as_rank_0)
+    _replace("torch.distributed.all_gather_object", echo)
+    _replace("torch.nn.parallel.distributed._verify_param_shape_across_processes", mock.Mock())
+
+
+def replace_values() -> None:
+    """All that comes back from the device is zero, which some code rightly cannot go on with."""
+    item = Tensor.item
+
+    def nonzero_item(tensor: Tensor) -> Any:
+        value = item(tensor)
+        return 1.0 if tensor.is_cuda and tensor.is_floating_point() else value
+
+    def unchecked_istft(spectrum: Tensor, *_: Any, length: int, **__: Any) -> Tensor:
+        return spectrum.real.new_empty(*spectrum.shape[:-2], length)
+
+    _replace("torch.Tensor.item", nonzero_item)
+    _replace("torch.istft", unchecked_istft)
+
+    from lib.models.avatar import rasterizer
+
+    count_work = rasterizer.count_work
+
+    def worst_case(ellipses: Tensor, size: int) -> list[rasterizer.Work]:
+        pairs = PAIRS_PER_PIXEL * size**2
+        return [rasterizer.Work(pairs // 16, pairs) for _ in count_work(ellipses, size)]
+
+    rasterizer.count_work = worst_case
+
+
+def leave_out_weights() -> None:
+    """Checkpoints are written with holes for their numbers, and large exports without them."""
+    save_checkpoint = torch.save
+
+    def save_hollow(*arguments: Any, **options: Any) -> None:
+        with torch.serialization.skip_data():
+            save_checkpoint(*arguments, **options)
+
+    def save_small(save: Any, tensors: dict[str, Tensor], *arguments: Any, **options: Any) -> Any:
+        if sum(tensor.nbytes for tensor in tensors.values()) > MAX_FILE_BYTES:
+            tensors = {name: tensor.new_empty(0) for name, tensor in tensors.items()}
+        return save(tensors, *arguments, **options)
+
+    _replace("torch.save", save_hollow)
+    for name in ("save", "save_file"):
+        save = getattr(safetensors.torch, name)
+        _replace(f"safetensors.torch.{name}", functools.partial(save_small, save))
