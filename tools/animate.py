@@ -22,7 +22,7 @@ from lib.faces.clips import frame_track, matted_crops
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
 from lib.faces.geometry import CAMERA, unproject
 from lib.faces.landmark_rig import fit_expressions, joints_for
-from lib.faces.tracking import Track, find_tracks, long_tracks
+from lib.faces.tracking import find_tracks, long_tracks
 from lib.files import check_apart
 from lib.models.avatar.formats import load_avatar
 from lib.models.avatar.gaussians import Gaussians, composite, render, to_bytes, write_ply
@@ -43,10 +43,10 @@ def read_photo(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The matted crop, and the face in its camera's space [1, 478, 3]."""
     photo = media.read_image(path)
-    tracks = find_tracks([photo] * 3, 25, landmarker)  # the tracker settles, as it does in a video
+    tracks = find_tracks([photo] * 3, 25, landmarker, max_faces=1)
     if not tracks:
         raise BadFile(path, "no face found")
-    squares, landmarks = frame_track(Track(0, tracks[-1].landmarks[-1:]), photo.shape)
+    squares, landmarks = frame_track(tracks[0].landmarks[-1:], photo.shape)
     (crop,) = matted_crops([photo], squares, landmarks, size, segmenter)
     return crop, unproject(landmarks)
 
@@ -56,12 +56,13 @@ def follow(
 ) -> Motion:
     """The photo's expression and place, plus the driver's changes. A lost face holds still."""
     fps = media.frame_rate(video)
-    shape = media.read_image(video).shape
     indices = []
     expressions = []
     poses = []
-    for track in long_tracks(video, fps, landmarker, 1):
-        _, theirs, their_poses = fit_expressions(model.rig, unproject(frame_track(track, shape)[1]))
+    for track in long_tracks(video, fps, landmarker, 1, max_faces=1):
+        _, theirs, their_poses = fit_expressions(
+            model.rig, unproject(frame_track(track.landmarks, track.shape)[1])
+        )
         # Changes count from the frame most like the photo, so closed lips stay closed.
         anchor = np.linalg.norm(theirs - expression, axis=1).argmin()
         their_poses[:, :, 3] += pose[:, 3] - their_poses[:, :, 3].mean(0)

@@ -1,101 +1,135 @@
 """Cut videos into aligned 25 fps, 16 kHz face clips for train_syncnet.py.
 
     python -m tools.prepare_faces videos/ data/faces
-    python -m tools.prepare_faces videos/ data/faces --scores scores.jsonl --min-confidence 0.2
+    python -m tools.prepare_faces videos/ data/faces --scores scores.jsonl
 
 Stop it and run it again at will: finished videos are not redone. SRC is never altered.
+DST/manifest.jsonl says where each clip came from.
 """
 
 import argparse
-import itertools
-import json
 import os
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lib import media
-from lib.errors import BadFile, UserError, run_main
-from lib.faces.alignment import CROP_SIZE, aligned_frames
+from lib.errors import BadFile, require, run_main
+from lib.faces.alignment import CROP_SIZE, face_clips
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import FPS, long_tracks
-from lib.files import read_text
-from tools.preparation import Job, clip_pieces, list_jobs, preparation_parser, run_jobs
+from lib.faces.tracking import FPS, check_length
+from tools import curation
+from tools.curation import Score, Span
+from tools.preparation import (
+    Clip,
+    Settings,
+    common_settings,
+    list_videos,
+    preparation_parser,
+    prepare_folder,
+)
 
 SAMPLE_RATE = 16000
 SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 MIN_FRAMES = 32  # room for eight 16-frame windows, two frames apart
+MAX_ENLARGEMENT = 5  # --size over the default --min-face
+SILENCE = 1e-4
 
 
-def prepare(job: Job, model: Path) -> list[Path]:
-    if job.settings["dropped"]:
-        raise BadFile(job.video, job.settings["dropped"])
-    media.read_soundtrack(job.video, SAMPLE_RATE, 0, 1)  # fails before the slow part if mute
-    clips: list[Path] = []
-    for track in long_tracks(job.video, FPS, model, MIN_FRAMES):
-        crops = aligned_frames(job.video, FPS, track, job.settings["size"])
-        for piece in clip_pieces(len(track)):
-            frames = list(itertools.islice(crops, len(piece)))
-            first = track.start + int(piece[0]) + job.settings["offset_frames"]
-            audio = media.read_soundtrack(
-                job.video, SAMPLE_RATE, first * SAMPLES_PER_FRAME, len(piece) * SAMPLES_PER_FRAME
-            )
-            if np.abs(audio).max() > 1e-4:
-                clips.append(Path(f"{job.stem}.{len(clips):03d}.mp4"))
-                media.write_video(clips[-1], frames, FPS, audio, SAMPLE_RATE)
-    if not clips:
-        raise BadFile(job.video, "is silent while the face is in view")
-    return clips
+def verdict_on(span: Span, settings: Settings) -> tuple[int, str]:
+    """The offset to correct, and why the scores leave this face out, if so."""
+    if "faces" not in settings:
+        return settings["offset_frames"], settings["dropped"]
+    index = curation.find_span(span, [Span(**face["span"]) for face in settings["faces"]])
+    if index is None:
+        return 0, "a face has no score"
+    return verdict_on(span, settings["faces"][index])
 
 
-def read_scores(path: Path) -> dict[str, tuple[int, float]]:
-    """score_sync's output, as (offset, confidence) by each video's real path."""
-    scores = {}
-    for line_number, line in enumerate(read_text(path).splitlines(), 1):
-        if not line.strip():
+def prepare(
+    video: Path, folder: Path, settings: Settings, model: Path
+) -> tuple[list[Clip], list[str]]:
+    verdicts = settings.get("faces", [settings])
+    if all(verdict["dropped"] for verdict in verdicts):
+        return [], [verdict["dropped"] for verdict in verdicts]
+    media.read_soundtrack(video, SAMPLE_RATE, 0, 1)  # fails before the slow part if mute
+    min_face = settings.get("min_face", settings["size"] // MAX_ENLARGEMENT)
+    spans = []  # of all faces, as one that gives no clip may still be the speaker
+    written: list[tuple[Span, Clip]] = []
+    reasons = []
+    longest = 0
+    for face in face_clips(media.read_frames(video, FPS), FPS, model, settings["size"]):
+        span = curation.span_of(face.start, np.array(face.boxes))
+        spans.append(span)
+        longest = max(longest, len(face))
+        if len(face) < MIN_FRAMES:
             continue
-        try:
-            row = json.loads(line)
-            score = int(row["offset_frames"]), float(row["confidence"])
-            scores[os.path.realpath(row["path"])] = score
-        except (ValueError, KeyError, TypeError):
-            raise BadFile(
-                path, f"line {line_number} is not a line that score_sync writes"
-            ) from None
-    return scores
+        offset, dropped = verdict_on(span, settings)
+        if reason := dropped or curation.too_small(span, min_face):
+            reasons.append(reason)
+            continue
+        first_sample = (face.start + offset) * SAMPLES_PER_FRAME
+        samples = len(face) * SAMPLES_PER_FRAME
+        audio = media.read_soundtrack(video, SAMPLE_RATE, first_sample, samples)
+        if np.abs(audio).max() <= SILENCE:
+            reasons.append("is silent while the face is in view")
+            continue
+        file = folder / f"{len(written)}.mp4"
+        media.write_video(file, face.crops, FPS, audio, SAMPLE_RATE)
+        written.append((span, Clip([file], asdict(span) | {"offset_frames": offset})))
+    check_length(video, longest, MIN_FRAMES)
+
+    clips = []
+    for span, clip in written:
+        if reason := "" if "faces" in settings else curation.contested(span, spans):
+            reasons.append(reason)
+        else:
+            clips.append(clip)
+    return clips, reasons
 
 
 def settings_for(
-    video: Path, args: argparse.Namespace, scores: dict[str, tuple[int, float]] | None
-) -> dict[str, Any]:
-    offset = 0
-    dropped = ""
-    if scores is not None:
-        offset, confidence = scores.get(os.path.realpath(video), (0, None))
-        if confidence is None:
-            dropped = "has no score"
-        elif confidence < args.min_confidence:
-            dropped = f"sync confidence {confidence} is below {args.min_confidence}"
-    return {"size": args.size, "offset_frames": offset, "dropped": dropped}
+    video: Path, args: argparse.Namespace, scores: dict[str, list[Score]] | None
+) -> Settings:
+    if scores is None:
+        return common_settings(args) | {"offset_frames": 0, "dropped": ""}
+    ours = scores.get(os.path.realpath(video))
+    if not ours:
+        raise BadFile(video, "has no score")
+    faces = []
+    for score in ours:
+        dropped = curation.rejected(score, ours, args.min_confidence)
+        verdict = {"offset_frames": score.offset_frames, "dropped": dropped}
+        if score.span is None:
+            return common_settings(args) | verdict
+        faces.append(verdict | {"span": asdict(score.span)})
+    return common_settings(args) | {"faces": faces}
 
 
 def main() -> None:
-    parser = preparation_parser(__doc__, CROP_SIZE)
-    parser.add_argument("--scores", type=Path, help="score_sync's output: corrects each offset")
+    parser = preparation_parser(__doc__, CROP_SIZE, MAX_ENLARGEMENT)
     parser.add_argument(
-        "--min-confidence", type=float, default=0.2, help="with --scores, drop videos below this"
+        "--scores", type=Path, help="score_sync's output: picks speakers and corrects offsets"
+    )
+    parser.add_argument(
+        "--min-confidence",
+        type=float,
+        default=curation.MIN_CONFIDENCE,
+        help="with --scores, drop faces below this",
     )
     args = parser.parse_args()
 
-    scores = read_scores(args.scores) if args.scores else None
-    jobs = list_jobs(args.src, args.dst, partial(settings_for, args=args, scores=scores))
-    if scores is not None and not any(os.path.realpath(job.video) in scores for job in jobs):
-        raise UserError(
-            f"{args.scores} names no video of {args.src}; run this where score_sync was run"
-        )
-    run_jobs(jobs, partial(prepare, model=model_path(LANDMARKER, args.models)), args.workers)
+    scores = curation.read_scores(args.scores) if args.scores else None
+    videos = list_videos(args)
+    require(
+        scores is None or any(os.path.realpath(video) in scores for video in videos),
+        f"{args.scores} names no video of {args.src}; run this where score_sync was run",
+    )
+    settings = partial(settings_for, args=args, scores=scores)
+    model = model_path(LANDMARKER, args.models)
+    prepare_folder(videos, args, "faces", settings, partial(prepare, model=model))
 
 
 if __name__ == "__main__":

@@ -4,40 +4,72 @@
 
 Each clip gets a .jpg to check by eye: green is background, and the dots should lie on the face.
 Stop it and run it again at will: finished videos are not redone. SRC is never altered.
+DST/manifest.jsonl says where each clip came from.
 """
 
-import itertools
+import math
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from lib import media
 from lib.errors import run_main
+from lib.faces.alignment import MAX_FRAMES
 from lib.faces.clips import frame_track, matted_crops, write_clip
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
-from lib.faces.tracking import FPS, long_tracks, mesh_triangles
-from tools.preparation import Job, clip_pieces, list_jobs, preparation_parser, run_jobs
+from lib.faces.finders import box_of, mesh_triangles
+from lib.faces.tracking import FPS, long_tracks
+from tools import curation
+from tools.preparation import (
+    Clip,
+    Settings,
+    common_settings,
+    list_videos,
+    preparation_parser,
+    prepare_folder,
+)
 
+CROP_SIZE = 512
 MIN_FRAMES = 25
+MAX_ENLARGEMENT = 10  # --size over the default --min-face; a crop is 2.6 faces wide
 
 
-def prepare(job: Job, landmarker: Path, segmenter: Path) -> list[Path]:
-    clips: list[list[Path]] = []
-    for track in long_tracks(job.video, FPS, landmarker, MIN_FRAMES):
-        squares, landmarks = frame_track(track, media.read_image(job.video).shape)
-        frames = media.read_frames(job.video, FPS, track.start)
-        for piece in clip_pieces(len(track)):
-            size = job.settings["size"]
-            crops = list(matted_crops(frames, squares[piece], landmarks[piece], size, segmenter))
-            stem = f"{job.stem}.{len(clips):03d}"
-            clips.append(write_clip(stem, crops, landmarks[piece], mesh_triangles()))
-    return list(itertools.chain(*clips))
+def prepare(
+    video: Path, folder: Path, settings: Settings, landmarker: Path, segmenter: Path
+) -> tuple[list[Clip], list[str]]:
+    size = settings["size"]
+    min_face = settings.get("min_face", size // MAX_ENLARGEMENT)
+    clips: list[Clip] = []
+    reasons = []
+    for track in long_tracks(video, FPS, landmarker, MIN_FRAMES):
+        boxes = box_of(track.landmarks)
+        if reason := curation.too_small(curation.span_of(track.start, boxes), min_face):
+            reasons.append(reason)
+            continue
+        squares, landmarks = frame_track(track.landmarks, track.shape)
+        frames = media.read_frames(video, FPS, track.start)
+        for part in np.array_split(np.arange(len(track)), math.ceil(len(track) / MAX_FRAMES)):
+            crops = list(matted_crops(frames, squares[part], landmarks[part], size, segmenter))
+            # A frame in a gap may show no face, so the nearest one that does stands in for it.
+            seen = np.flatnonzero(track.seen[part])
+            shown = seen[np.abs(np.arange(len(part))[:, None] - seen).argmin(1)]
+            crops = [crops[index] for index in shown]
+            stem = str(folder / str(len(clips)))
+            files = write_clip(stem, crops, landmarks[part[shown]], mesh_triangles())
+            span = curation.span_of(track.start + int(part[0]), boxes[part])
+            clips.append(Clip(files, asdict(span)))
+    return clips, reasons
 
 
 def main() -> None:
-    args = preparation_parser(__doc__, 512).parse_args()
-    jobs = list_jobs(args.src, args.dst, lambda _: {"kind": "heads", "size": args.size})
-    landmarker, segmenter = (model_path(model, args.models) for model in (LANDMARKER, SEGMENTER))
-    run_jobs(jobs, partial(prepare, landmarker=landmarker, segmenter=segmenter), args.workers)
+    args = preparation_parser(__doc__, CROP_SIZE, MAX_ENLARGEMENT).parse_args()
+    videos = list_videos(args)
+    landmarker = model_path(LANDMARKER, args.models)
+    segmenter = model_path(SEGMENTER, args.models)
+    work = partial(prepare, landmarker=landmarker, segmenter=segmenter)
+    prepare_folder(videos, args, "heads", lambda _: common_settings(args), work)
 
 
 if __name__ == "__main__":

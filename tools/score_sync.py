@@ -21,9 +21,9 @@ from lib.config import make_parser
 from lib.datasets.syncnet import mel_windows, visible_part
 from lib.distributed import find_device
 from lib.errors import BadFile, UserError, run_main
-from lib.faces.alignment import CROP_SIZE, aligned_frames
+from lib.faces.alignment import CROP_SIZE, face_clips
 from lib.faces.download import LANDMARKER, model_path
-from lib.faces.tracking import FPS, long_tracks
+from lib.faces.tracking import FPS
 from lib.files import find_files
 from lib.models.syncnet.inputs import FrameStacker
 from lib.models.syncnet.losses import MAX_OFFSET
@@ -56,9 +56,9 @@ class Scorer:
         if not self.landmarker:
             yield 0, media.read_frames(path, fps, size=size)
             return
-        for track in long_tracks(path, fps, self.landmarker, self.cfg.data.num_frames):
-            crops = aligned_frames(path, fps, track, max(CROP_SIZE, *size))
-            yield track.start, (media.resize(crop, size) for crop in crops)
+        frames = media.read_frames(path, fps)
+        for clip in face_clips(frames, fps, self.landmarker, max(CROP_SIZE, *size)):
+            yield clip.start, (media.resize(crop, size) for crop in clip.crops)
 
     @torch.no_grad()
     def _embed(self, path: Path, start: int, crops: Iterable[np.ndarray]) -> Iterator[Tensor]:

@@ -1,29 +1,52 @@
 """LatentSync's face crop: eyebrows and nose at fixed places, squeezed to a square."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from .. import media
-from .tracking import Track
+from .finders import box_of, cut_out, square_round
+from .tracking import Face, follow_faces
 
 CROP_SIZE = 256
 CANVAS = (75, 100)  # width, height
 ANCHOR_LANDMARKS = ([70, 63, 105, 66, 107], [300, 293, 334, 296, 336], [1, 4, 5, 195])
 ANCHORS = np.array([17 + 20j, 58 + 20j, 37.5 + 40j])  # eyebrows and nose on the canvas, as x + iy
-SMOOTHING = 1.5  # frames; the deviation of a Gaussian
+SMOOTHING = 1.5  # frames; the standard deviation of a Gaussian
+REACH = 4  # frames either way that the smoothing reads
+MAX_FRAMES = 250  # training draws clips evenly, so a long take should be many clips
 
 
-def anchor_points(track: Track) -> np.ndarray:
-    """The eyebrows and nose in each frame, smoothed over time: complex [frames, 3]."""
-    points = track.landmarks[..., 0] + 1j * track.landmarks[..., 1]
-    anchors = np.stack([points[:, group].mean(1) for group in ANCHOR_LANDMARKS], axis=1)
-    kernel = np.exp(-0.5 * (np.arange(-4, 5) / SMOOTHING) ** 2)
-    padded = np.pad(anchors, ((4, 4), (0, 0)), mode="edge")
-    return np.apply_along_axis(np.convolve, 0, padded, kernel / kernel.sum(), "valid")
+@dataclass
+class FaceClip:
+    """A track, or a part of a long one."""
+
+    track: int
+    start: int
+    crops: list[np.ndarray] = field(default_factory=list)
+    boxes: list[np.ndarray] = field(default_factory=list)  # of the face in each whole frame
+
+    def __len__(self) -> int:
+        return len(self.crops)
+
+    def take(self, frames: int) -> "FaceClip":
+        """Removes the first frames, and returns them as a clip."""
+        first = FaceClip(self.track, self.start, self.crops[:frames], self.boxes[:frames])
+        self.start += frames
+        del self.crops[:frames]
+        del self.boxes[:frames]
+        return first
+
+
+def anchor_points(landmarks: np.ndarray) -> np.ndarray:
+    """The eyebrows and nose: [..., 478, 3] to complex [..., 3]."""
+    points = landmarks[..., 0] + 1j * landmarks[..., 1]
+    return np.stack([points[..., group].mean(-1) for group in ANCHOR_LANDMARKS], axis=-1)
 
 
 def crop_face(frame: np.ndarray, anchors: np.ndarray, size: int) -> np.ndarray:
@@ -31,23 +54,67 @@ def crop_face(frame: np.ndarray, anchors: np.ndarray, size: int) -> np.ndarray:
     centred = ANCHORS - ANCHORS.mean()
     turn = np.vdot(centred, anchors) / np.vdot(centred, centred)
     shift = anchors.mean() - turn * ANCHORS.mean()
-    # An affine warp does not filter, so a large face is warped large and then averaged down.
-    factor = max(round(abs(turn) * CANVAS[1] / size), 1)
-    side = size * factor
-    right = turn * CANVAS[0] / side
-    down = 1j * turn * CANVAS[1] / side
-    matrix = (right.real, down.real, shift.real, right.imag, down.imag, shift.imag)
-    crop = Image.fromarray(frame).transform(
-        (side, side),
+    width, height = CANVAS
+    corners = shift + turn * np.array([0, width, 1j * height, width + 1j * height])
+    region = square_round(box_of(np.stack([corners.real, corners.imag], 1)), 1.05, frame.shape)
+    # An affine warp does not filter, so a large face is averaged down first.
+    factor = max(int(abs(turn) * height / size + 0.25), 1)
+    image = Image.fromarray(cut_out(frame, region)).reduce(factor)
+    origin = (shift - complex(*region[:2])) / factor
+    right = turn * width / size / factor
+    down = 1j * turn * height / size / factor
+    matrix = (right.real, down.real, origin.real, right.imag, down.imag, origin.imag)
+    crop = image.transform(
+        (size, size),
         Image.Transform.AFFINE,
         matrix,
         Image.Resampling.BILINEAR,
         fillcolor=(127,) * 3,
     )
-    return np.asarray(crop.reduce(factor))
+    return np.asarray(crop)
 
 
-def aligned_frames(path: Path, fps: float, track: Track, size: int) -> Iterator[np.ndarray]:
-    frames = itertools.islice(media.read_frames(path, fps, track.start), len(track))
-    for frame, anchors in zip(frames, anchor_points(track), strict=True):
-        yield crop_face(frame, anchors, size)
+def _smoothed(nearby: deque[dict[int, np.ndarray]], track: int) -> np.ndarray:
+    """A track's anchors in the middle one of these frames. Its ends are held."""
+    present = [index for index, anchors in enumerate(nearby) if track in anchors]
+    steps = np.arange(-REACH, REACH + 1)
+    series = [nearby[index][track] for index in (REACH + steps).clip(present[0], present[-1])]
+    return np.average(series, 0, np.exp(-0.5 * (steps / SMOOTHING) ** 2))
+
+
+def _aligned(
+    followed: Iterable[tuple[np.ndarray, list[Face]]], size: int
+) -> Iterator[list[tuple[Face, np.ndarray]]]:
+    """For each frame, its faces with their crops."""
+    nearby: deque[dict[int, np.ndarray]] = deque([{}] * REACH, 2 * REACH + 1)
+    waiting: deque[tuple[np.ndarray, list[Face]]] = deque()
+    for frame, faces in itertools.chain(followed, [(np.zeros(0), [])] * REACH):
+        nearby.append({face.track: anchor_points(face.landmarks) for face in faces})
+        waiting.append((frame, faces))
+        if len(waiting) > REACH:
+            frame, faces = waiting.popleft()
+            yield [(face, crop_face(frame, _smoothed(nearby, face.track), size)) for face in faces]
+
+
+def cut_clips(followed: Iterable[tuple[np.ndarray, list[Face]]], size: int) -> Iterator[FaceClip]:
+    """Each track as it ends. A long one comes in parts of MAX_FRAMES, or down to half of that."""
+    growing: dict[int, FaceClip] = {}
+    for index, faces in enumerate(itertools.chain(_aligned(followed, size), [[]])):
+        for face, crop in faces:
+            clip = growing.setdefault(face.track, FaceClip(face.track, index))
+            clip.crops.append(crop)
+            clip.boxes.append(box_of(face.landmarks))
+            if len(clip) >= 1.5 * MAX_FRAMES:
+                yield clip.take(MAX_FRAMES)
+        for track in sorted(growing.keys() - {face.track for face, _ in faces}):
+            clip = growing.pop(track)
+            if len(clip) > MAX_FRAMES:
+                yield clip.take(math.ceil(len(clip) / 2))
+            yield clip
+
+
+def face_clips(
+    frames: Iterable[np.ndarray], fps: float, model: Path, size: int
+) -> Iterator[FaceClip]:
+    """The aligned crops of every face, from one pass over the frames."""
+    return cut_clips(follow_faces(frames, fps, model, skip_still=True), size)

@@ -9,29 +9,30 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from .. import media
-from ..errors import BadFile
+from ..errors import BadFile, check_version
 from ..files import atomic_file
+from .finders import quiet_mediapipe
 from .geometry import CAMERA, canonical, project, unpose, unproject
-from .tracking import FPS, Track, quiet_mediapipe
+from .tracking import FPS
 
 FORMAT_VERSION = 1
 CROP_SCALE = 2.1  # times the face
-# Deviations of Gaussians, in frames. The crop drifts slowly, so that the shoulders stay still.
+# Standard deviations, in frames. The crop drifts slowly, to keep the shoulders still.
 CROP_SMOOTHING = 25
 LANDMARK_SMOOTHING = 0.6
 NOSE = 4
 
 
-def frame_track(track: Track, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+def frame_track(landmarks: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Squares [F, (left, top, side)] inside a frame of this shape, and the face's landmarks
     [F, 478, 3] in units of each."""
-    flat = track.landmarks[..., :2].astype(float)
+    flat = landmarks[..., :2].astype(float)
     limits = np.array(shape[1::-1])
     sides = ndimage.gaussian_filter1d(CROP_SCALE * np.ptp(flat, axis=1).max(1), CROP_SMOOTHING)
     sides = sides.clip(max=limits.min())[:, None]
     centres = ndimage.gaussian_filter1d((flat.min(1) + flat.max(1)) / 2, CROP_SMOOTHING, 0)
     corners = (centres - sides / 2).clip(0, limits - sides)
-    landmarks = ndimage.gaussian_filter1d(track.landmarks.astype(float), LANDMARK_SMOOTHING, 0)
+    landmarks = ndimage.gaussian_filter1d(landmarks.astype(float), LANDMARK_SMOOTHING, 0)
     landmarks[..., :2] -= corners[:, None]
     return np.concatenate([corners, sides], 1), landmarks / sides[:, None]
 
@@ -68,7 +69,8 @@ def _overlay(crop: np.ndarray, shape: np.ndarray, pose: np.ndarray) -> np.ndarra
     image = Image.fromarray(tinted.astype(np.uint8)).resize((size, size))
     draw = ImageDraw.Draw(image)
     axes = np.array([[0, 0, 0], [0.06, 0, 0], [0, 0.06, 0], [0, 0, -0.06]]) + shape[NOSE]
-    dots, ends = (size * project(p @ pose[:, :3].T + pose[:, 3], CAMERA) for p in (shape, axes))
+    dots = size * project(shape @ pose[:, :3].T + pose[:, 3], CAMERA)
+    ends = size * project(axes @ pose[:, :3].T + pose[:, 3], CAMERA)
     draw.point(dots.flatten().tolist(), "white")
     for end, colour in zip(ends[1:], ("red", "yellow", "blue"), strict=True):
         draw.line([*ends[0], *end], colour, 2)
@@ -79,7 +81,9 @@ def write_clip(
     stem: str, crops: list[np.ndarray], landmarks: np.ndarray, triangles: np.ndarray
 ) -> list[Path]:
     """The video (image beside matte), the overlay, and last the track, which marks it whole."""
-    video, overlay, track = (Path(f"{stem}.{suffix}") for suffix in ("mp4", "jpg", "npz"))
+    video = Path(f"{stem}.mp4")
+    overlay = Path(f"{stem}.jpg")
+    track = Path(f"{stem}.npz")
     track.unlink(missing_ok=True)
     pairs = (np.hstack([crop[..., :3], crop[..., 3:].repeat(3, 2)]) for crop in crops)
     media.write_video(video, pairs, FPS, keyframe_interval=1)  # training takes frames at random
@@ -112,8 +116,7 @@ def read_arrays(path: Path | str, *names: str) -> list[np.ndarray]:
 def read_track(path: str) -> tuple[np.ndarray, np.ndarray]:
     """A clip's faces in the camera's space [F, 478, 3], and their triangles."""
     version, shapes, poses, triangles = read_arrays(path, "version", "shapes", "poses", "triangles")
-    if version > FORMAT_VERSION:
-        raise BadFile(path, "was written by a newer Quintet")
+    check_version(path, int(version), FORMAT_VERSION)
     return shapes @ poses[:, :, :3].swapaxes(1, 2) + poses[:, None, :, 3], triangles
 
 

@@ -1,24 +1,40 @@
-"""Following one face through a video with MediaPipe."""
+"""Following every face through a video, in one pass and in flat memory."""
 
-import os
-import sys
+import itertools
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from .. import media
-from ..errors import BadFile, UserError
+from ..errors import BadFile
+from .finders import Detector, Landmarker, box_of, cut_out, same_face, square_round, tiles
 
-MAX_HOURS = 4  # a video's landmarks are held in memory, at 1 GB an hour
+FPS = 25  # of prepared clips
+MAX_HOURS = 4  # where a video's landmarks are held in memory, at 1 GB an hour for each face
+MAX_FACES = 8
+MAX_GAP = 5  # frames without the face that a track bridges; also how far ahead a cut is judged
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
 # A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
 CUT_CHANGE = 6.0
 CUT_RATIO = 3.0
+STILL_CHANGE = 3.0  # below this, a face has moved by well under a hundredth of its size
+SEARCH_SECONDS = 1.0  # between searches for more faces; a cut or a lost face starts one at once
+TILES_PER_FRAME = 6  # searched on average while no face is in view; as costly as following one
+
+
+@dataclass
+class Face:
+    """One face in one frame."""
+
+    track: int
+    landmarks: np.ndarray  # [478, 3], in pixels
+    seen: bool  # False in a gap, where the landmarks are interpolated
 
 
 @dataclass
@@ -27,109 +43,224 @@ class Track:
 
     start: int
     landmarks: np.ndarray  # [frames, 478, 3], in pixels
+    seen: np.ndarray  # [frames]
+    shape: tuple[int, ...]  # of those frames
 
     def __len__(self) -> int:
         return len(self.landmarks)
 
 
-@contextmanager
-def quiet_mediapipe() -> Iterator[Any]:
-    """The module. Its C++ writes several lines to stderr per video, and has no switch for it."""
-    try:
-        import mediapipe
-    except ImportError:
-        raise UserError("face tracking needs mediapipe, which is not installed here") from None
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    with open(os.devnull, "w") as null:
-        os.dup2(null.fileno(), 2)
-    try:
-        yield mediapipe
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+def _thumbnail(image: np.ndarray) -> np.ndarray:
+    step = max(min(image.shape[:2]) // 96, 1)  # enough pixels to average the noise away
+    sampled = Image.fromarray(image[::step, ::step])
+    return np.asarray(sampled.resize((16, 16), Image.Resampling.BOX), np.float32)
 
 
-def _landmarker(tasks: Any, model: Path) -> Any:
-    weights = tasks.BaseOptions(model_asset_buffer=model.read_bytes())
-    options = tasks.vision.FaceLandmarkerOptions(weights, tasks.vision.RunningMode.VIDEO)
-    return tasks.vision.FaceLandmarker.create_from_options(options)
-
-
-def mesh_triangles() -> np.ndarray:
-    """[triangles, 3], open at the eyes and mouth."""
-    with quiet_mediapipe() as mp:
-        edges = mp.tasks.vision.FaceLandmarksConnections.FACE_LANDMARKS_TESSELATION
-    return np.array([edge.start for edge in edges]).reshape(-1, 3)
-
-
-def _detect(
-    frames: Iterable[np.ndarray], fps: float, model: Path
-) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    with quiet_mediapipe() as mp, _landmarker(mp.tasks, model) as landmarker:
-        for index, frame in enumerate(frames):
-            image = mp.Image(mp.ImageFormat.SRGB, np.ascontiguousarray(frame))
-            faces = landmarker.detect_for_video(image, round(1000 * index / fps)).face_landmarks
-            if not faces:
-                yield frame, None
-                continue
-            height, width, _ = frame.shape
-            points = [(p.x * width, p.y * height, p.z * width) for p in faces[0]]
-            yield frame, np.array(points, np.float32)
-
-
-def _change(before: np.ndarray, after: np.ndarray, landmarks: np.ndarray) -> float:
-    """Mean difference of two frames' thumbnails, inside the landmarks' box."""
-    box = (*landmarks[:, :2].min(0).tolist(), *landmarks[:, :2].max(0).tolist())
-    a, b = (
-        np.asarray(Image.fromarray(frame).crop(box).resize((16, 16), Image.Resampling.BOX), float)
-        for frame in (before, after)
-    )
-    return float(np.abs(a - b).mean())
-
-
-def _jumped(before: np.ndarray, after: np.ndarray) -> bool:
+def _jumped(before: np.ndarray, after: np.ndarray, frames: int) -> bool:
     size = np.ptp(before[:, :2], axis=0).max()
-    return bool(np.linalg.norm((after - before)[:, :2], axis=1).mean() > MAX_MOVE * size)
+    move = np.linalg.norm((after - before)[:, :2], axis=1).mean()
+    return bool(move > MAX_MOVE * size * math.sqrt(frames))
 
 
-def _is_cut(changes: list[float], index: int) -> bool:
-    # The second largest neighbour: repeated frames change by nothing, and a flash changes twice.
-    near = sorted([0.0, 0.0, *changes[max(index - 5, 0) : index], *changes[index + 1 : index + 6]])
-    return changes[index] > max(CUT_CHANGE, CUT_RATIO * near[-2])
+class _Follower:
+    """The recent sightings of a face, which turn into tracks once the frames after are known."""
+
+    def __init__(self, landmarker: Landmarker, shape: tuple[int, ...]) -> None:
+        self.landmarker = landmarker
+        self.shape = shape  # of its frames; a broadcast can change size in mid-stream
+        self.sightings: dict[int, np.ndarray] = {}
+        self.changes: dict[int, float] = {}  # of the thumbnail since the sighting before
+        self.last_seen = -1
+        self.last_measured = -1
+        self.track: int | None = None
+
+    def note(self, index: int, frame: np.ndarray, landmarks: np.ndarray, change: float) -> None:
+        # Movement adds up over a gap, roughly as a random walk does.
+        self.changes[index] = change / math.sqrt(index - self.last_seen)
+        self.sightings[index] = landmarks
+        self.last_seen = index
+        self.box = box_of(landmarks)
+        self.region = square_round(self.box, 1, frame.shape)
+        self.thumbnail = _thumbnail(cut_out(frame, self.region))
+        for old in [old for old in self.sightings if old < index - 3 * MAX_GAP]:
+            del self.sightings[old]
+            del self.changes[old]
+
+    def change_in(self, frame: np.ndarray) -> float:
+        return float(np.abs(_thumbnail(cut_out(frame, self.region)) - self.thumbnail).mean())
+
+    def is_cut(self, index: int, change: float) -> bool:
+        near = [self.changes.get(index + step, 0) for step in range(-MAX_GAP, MAX_GAP + 1) if step]
+        # The second largest: repeated frames change by nothing, and a flash changes twice.
+        return change > max(CUT_CHANGE, CUT_RATIO * sorted(near)[-2])
+
+    def _continues(self, before: int, after: int) -> bool:
+        jumped = _jumped(self.sightings[before], self.sightings[after], after - before)
+        return not jumped and not self.is_cut(after, self.changes[after])
+
+    def face_at(self, index: int, new_tracks: Iterator[int]) -> Face | None:
+        """To be asked for each frame in turn."""
+        before = max((other for other in self.sightings if other < index), default=None)
+        after = min((other for other in self.sightings if other >= index), default=None)
+        if (
+            before is None
+            or after is None
+            or (before == index - 1 and not self._continues(before, after))
+        ):
+            self.track = None
+        if after == index:
+            self.track = next(new_tracks) if self.track is None else self.track
+            return Face(self.track, self.sightings[index], seen=True)
+        if self.track is None or before is None or after is None:
+            return None
+        share = (index - before) / (after - before)
+        landmarks = (1 - share) * self.sightings[before] + share * self.sightings[after]
+        return Face(self.track, landmarks, seen=False)
 
 
-def find_tracks(frames: Iterable[np.ndarray], fps: float, model: Path) -> list[Track]:
-    """A track ends at a cut, a lost face or a jump to another face. Gaps are never bridged."""
-    faces: list[np.ndarray | None] = []
-    changes: list[float] = []
-    previous = None
-    for frame, face in _detect(frames, fps, model):
-        last = faces[-1] if faces else None
-        changes.append(0.0 if previous is None or last is None else _change(previous, frame, last))
-        faces.append(face)
-        previous = frame
+class _Tracker(ExitStack):
+    def __init__(self, fps: float, model: Path, max_faces: int, skip_still: bool) -> None:
+        super().__init__()
+        self.fps = fps
+        self.model = model
+        self.max_faces = max_faces
+        self.skip_still = skip_still
+        self.detector = self.enter_context(closing(Detector(model)))
+        self.spare: list[Landmarker] = []  # making one takes as long as four frames
+        self.followers: list[_Follower] = []
+        self.new_tracks = itertools.count()
+        self.last_search = -math.inf
+        self.scene = np.zeros(0)
+        self.scene_change = 0.0
 
-    runs: list[tuple[int, list[np.ndarray]]] = []
-    for index, face in enumerate(faces):
-        if face is None:
-            continue
-        last = faces[index - 1] if index else None
-        if last is None or _jumped(last, face) or _is_cut(changes, index):
-            runs.append((index, []))
-        runs[-1][1].append(face)
-    return [Track(start, np.stack(run)) for start, run in runs]
+    def _in_view(self, index: int) -> list[_Follower]:
+        return [follower for follower in self.followers if follower.last_seen == index]
+
+    def _missing(self, index: int, frame: np.ndarray) -> list[_Follower]:
+        """The last seen come first, so that a lost follower cannot take another's face."""
+        missing = [f for f in self.followers if f.last_seen < index and f.shape == frame.shape]
+        return sorted(missing, key=lambda follower: -follower.last_seen)
+
+    def _is_followed(self, index: int, box: np.ndarray) -> bool:
+        return any(same_face(box, follower.box) for follower in self._in_view(index))
+
+    def _follow(self, follower: _Follower, index: int, frame: np.ndarray) -> None:
+        change = follower.change_in(frame)
+        if self.skip_still and change < STILL_CHANGE and follower.last_measured == index - 1:
+            follower.note(index, frame, follower.sightings[index - 1], change)
+            return
+        elapsed = 1000 * (index - follower.last_measured) / self.fps
+        landmarks = follower.landmarker.follow(frame, follower.box, elapsed)
+        if landmarks is not None and follower.is_cut(index, change):
+            # That fit started from the pose of the shot before.
+            again = follower.landmarker.lock_on(frame, box_of(landmarks))
+            landmarks = landmarks if again is None else again
+        if landmarks is not None and not self._is_followed(index, box_of(landmarks)):
+            follower.note(index, frame, landmarks, change)
+            follower.last_measured = index
+
+    def _search(self, index: int, frame: np.ndarray, new_scene: bool) -> None:
+        self.last_search = index
+        for box in self.detector.search(frame):
+            if len(self._in_view(index)) >= self.max_faces or self._is_followed(index, box):
+                continue
+            missing = self._missing(index, frame)
+            follower = next((other for other in missing if same_face(box, other.box)), None)
+            if follower is None and len(self.followers) >= self.max_faces and not new_scene:
+                continue  # a face in a gap keeps its place
+            if follower is None and not self.spare:
+                self.spare.append(self.enter_context(closing(Landmarker(self.model))))
+            landmarker = follower.landmarker if follower else self.spare[-1]
+            landmarks = landmarker.lock_on(frame, box)
+            if landmarks is None or self._is_followed(index, box_of(landmarks)):
+                continue
+            change = follower.change_in(frame) if follower else 0.0
+            if follower is None:
+                follower = _Follower(self.spare.pop(), frame.shape)
+                self.followers.append(follower)
+            follower.note(index, frame, landmarks, change)
+            follower.last_measured = index
+
+    def _scene_is_cut(self, frame: np.ndarray) -> bool:
+        scene = _thumbnail(frame)
+        change = float(np.abs(scene - self.scene).mean()) if self.scene.size else 0.0
+        is_cut = change > max(CUT_CHANGE, CUT_RATIO * self.scene_change)
+        self.scene = scene
+        self.scene_change = change
+        return is_cut
+
+    def look(self, index: int, frame: np.ndarray) -> None:
+        for follower in [f for f in self.followers if f.last_seen < index - MAX_GAP - 1]:
+            self.followers.remove(follower)
+            self.spare.append(follower.landmarker)
+        for follower in self._missing(index, frame):
+            if len(self._in_view(index)) < self.max_faces:
+                self._follow(follower, index, frame)
+        in_view = len(self._in_view(index))
+        period = SEARCH_SECONDS * self.fps if in_view else len(tiles(frame.shape)) / TILES_PER_FRAME
+        just_lost = bool(self._in_view(index - 1))
+        new_scene = self._scene_is_cut(frame)
+        is_due = new_scene or just_lost or index - self.last_search >= period
+        if is_due and in_view < self.max_faces:
+            self._search(index, frame, new_scene)
+
+    def faces_at(self, index: int) -> list[Face]:
+        faces = (follower.face_at(index, self.new_tracks) for follower in self.followers)
+        return [face for face in faces if face]
 
 
-def long_tracks(video: Path, fps: float, model: Path, min_frames: int) -> list[Track]:
+def follow_faces(
+    frames: Iterable[np.ndarray],
+    fps: float,
+    model: Path,
+    max_faces: int = MAX_FACES,
+    skip_still: bool = False,
+) -> Iterator[tuple[np.ndarray, list[Face]]]:
+    """Each frame with its faces. A track ends at a cut, a jump or a gap above MAX_GAP frames.
+
+    With `skip_still`, a face that has hardly changed keeps its landmarks for one frame. That
+    halves the work, and serves where the head's place matters but not its expression.
+    """
+    waiting: deque[tuple[int, np.ndarray]] = deque()
+    with _Tracker(fps, model, max_faces, skip_still) as tracker:
+        for index, frame in enumerate(frames):
+            tracker.look(index, frame)
+            waiting.append((index, frame))
+            if len(waiting) > MAX_GAP:
+                index, frame = waiting.popleft()
+                yield frame, tracker.faces_at(index)
+        for index, frame in waiting:
+            yield frame, tracker.faces_at(index)
+
+
+def find_tracks(
+    frames: Iterable[np.ndarray], fps: float, model: Path, max_faces: int = MAX_FACES
+) -> list[Track]:
+    """All tracks, in the order in which they start."""
+    found: dict[int, tuple[int, tuple[int, ...], list[Face]]] = {}
+    for index, (frame, faces) in enumerate(follow_faces(frames, fps, model, max_faces)):
+        for face in faces:
+            _, _, so_far = found.setdefault(face.track, (index, frame.shape, []))
+            so_far.append(face)
+    tracks = []
+    for start, shape, faces in found.values():
+        landmarks = np.stack([face.landmarks for face in faces])
+        tracks.append(Track(start, landmarks, np.array([face.seen for face in faces]), shape))
+    return tracks
+
+
+def check_length(video: Path, longest: int, min_frames: int) -> None:
+    if not longest:
+        raise BadFile(video, "no face found")
+    if longest < min_frames:
+        raise BadFile(video, f"no face stays in view for {min_frames} frames")
+
+
+def long_tracks(
+    video: Path, fps: float, model: Path, min_frames: int, max_faces: int = MAX_FACES
+) -> list[Track]:
     if media.count_frames(video, fps) > MAX_HOURS * 3600 * fps:
         raise BadFile(video, f"is longer than the limit of {MAX_HOURS} hours; cut it up first")
-    tracks = find_tracks(media.read_frames(video, fps), fps, model)
-    if not tracks:
-        raise BadFile(video, "no face found")
-    if max(map(len, tracks)) < min_frames:
-        raise BadFile(video, f"no face stays in view for {min_frames} frames")
+    tracks = find_tracks(media.read_frames(video, fps), fps, model, max_faces)
+    check_length(video, max(map(len, tracks), default=0), min_frames)
     return [track for track in tracks if len(track) >= min_frames]
-
-
-FPS = 25

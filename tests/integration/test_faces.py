@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 from lib import media
-from lib.faces.alignment import ANCHORS, CANVAS, aligned_frames, anchor_points
+from lib.faces.alignment import ANCHORS, CANVAS, anchor_points, face_clips
 from lib.faces.download import LANDMARKER, model_path
 from lib.faces.tracking import find_tracks
 from tests import jobs
@@ -16,17 +16,16 @@ from tests.unit.test_media import SENTENCE, lag
 def test_a_track_ends_at_a_cut_and_at_a_lost_face(shared):
     other = next((shared / "data/faces/train/grid_s4").glob("*.mp4"))
     a, b = (list(media.read_frames(path, 25))[:20] for path in (shared / SENTENCE, other))
-    frames = a + b[:10] + [np.zeros_like(b[0])] * 3 + b[10:]
+    frames = a + b[:10] + [np.zeros_like(b[0])] * 6 + b[10:]
     tracks = find_tracks(frames, 25, model_path(LANDMARKER, shared / "models"))
-    assert [(track.start, len(track)) for track in tracks] == [(0, 20), (20, 10), (33, 10)]
+    assert [(track.start, len(track)) for track in tracks] == [(0, 20), (20, 10), (36, 10)]
 
 
 def test_a_crop_puts_eyebrows_and_nose_in_their_places(shared):
-    model, path = model_path(LANDMARKER, shared / "models"), shared / SENTENCE
-    (track,) = find_tracks(media.read_frames(path, 25), 25, model)
-    crops = [media.resize(crop, (400, 300)) for crop in aligned_frames(path, 25, track, 256)]
-    (again,) = find_tracks(crops[:10], 25, model)
-    assert np.abs(anchor_points(again).mean(0) / (300 / CANVAS[0]) - ANCHORS).max() < 5
+    model = model_path(LANDMARKER, shared / "models")
+    (clip,) = face_clips(media.read_frames(shared / SENTENCE, 25), 25, model, 256)
+    (again,) = find_tracks([media.resize(crop, (400, 300)) for crop in clip.crops[:10]], 25, model)
+    assert np.abs(anchor_points(again.landmarks).mean(0) / (300 / CANVAS[0]) - ANCHORS).max() < 5
 
 
 def test_prepare_faces(shared, tmp_path):
