@@ -19,6 +19,7 @@ ANCHOR_LANDMARKS = ([70, 63, 105, 66, 107], [300, 293, 334, 296, 336], [1, 4, 5,
 ANCHORS = np.array([17 + 20j, 58 + 20j, 37.5 + 40j])  # eyebrows and nose on the canvas, as x + iy
 SMOOTHING = 1.5  # frames; the standard deviation of a Gaussian
 REACH = 4  # frames either way that the smoothing reads
+STRIDE = 3  # frames between landmarks; the smoothing leaves little that is quicker
 MAX_FRAMES = 250  # training draws clips evenly, so a long take should be many clips
 
 
@@ -117,4 +118,4 @@ def face_clips(
     frames: Iterable[np.ndarray], fps: float, model: Path, size: int
 ) -> Iterator[FaceClip]:
     """The aligned crops of every face, from one pass over the frames."""
-    return cut_clips(follow_faces(frames, fps, model, skip_still=True), size)
+    return cut_clips(follow_faces(frames, fps, model, stride=STRIDE), size)

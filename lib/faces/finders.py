@@ -55,7 +55,9 @@ def mesh_triangles() -> np.ndarray:
 
 def box_of(landmarks: np.ndarray) -> np.ndarray:
     """[..., 478, 3] to [..., 4]."""
-    return np.concatenate([landmarks[..., :2].min(-2), landmarks[..., :2].max(-2)], -1)
+    x = landmarks[..., 0]
+    y = landmarks[..., 1]
+    return np.stack([x.min(-1), y.min(-1), x.max(-1), y.max(-1)], -1)
 
 
 def same_face(a: np.ndarray, b: np.ndarray) -> bool:

@@ -21,9 +21,9 @@ MAX_FACES = 8
 MAX_GAP = 5  # frames without the face that a track bridges; also how far ahead a cut is judged
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
 # A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
-CUT_CHANGE = 6.0
+CUT_CHANGE = 3.5
 CUT_RATIO = 3.0
-STILL_CHANGE = 3.0  # below this, a face has moved by well under a hundredth of its size
+CALM_CHANGE = 6.0  # below this, the face is surely still there
 SEARCH_SECONDS = 1.0  # between searches for more faces; a cut or a lost face starts one at once
 TILES_PER_FRAME = 6  # searched on average while no face is in view; as costly as following one
 
@@ -51,9 +51,10 @@ class Track:
 
 
 def _thumbnail(image: np.ndarray) -> np.ndarray:
-    step = max(min(image.shape[:2]) // 96, 1)  # enough pixels to average the noise away
-    sampled = Image.fromarray(image[::step, ::step])
-    return np.asarray(sampled.resize((16, 16), Image.Resampling.BOX), np.float32)
+    step = max(min(image.shape[:2]) // 64, 1)  # enough pixels to average the noise away
+    rows = image[::step]
+    sampled = rows.take(np.arange(0, rows.shape[1], step), 1)  # faster than a strided copy
+    return np.asarray(Image.fromarray(sampled).resize((16, 16), Image.Resampling.BOX), np.float32)
 
 
 def _jumped(before: np.ndarray, after: np.ndarray, frames: int) -> bool:
@@ -74,17 +75,36 @@ class _Follower:
         self.last_measured = -1
         self.track: int | None = None
 
-    def note(self, index: int, frame: np.ndarray, landmarks: np.ndarray, change: float) -> None:
+    def _add(self, index: int, landmarks: np.ndarray, change: float) -> None:
         # Movement adds up over a gap, roughly as a random walk does.
         self.changes[index] = change / math.sqrt(index - self.last_seen)
         self.sightings[index] = landmarks
         self.last_seen = index
-        self.box = box_of(landmarks)
-        self.region = square_round(self.box, 1, frame.shape)
-        self.thumbnail = _thumbnail(cut_out(frame, self.region))
         for old in [old for old in self.sightings if old < index - 3 * MAX_GAP]:
             del self.sightings[old]
             del self.changes[old]
+
+    def coast(self, index: int, frame: np.ndarray) -> bool:
+        """Takes the face as seen without measuring it, unless its image has changed much."""
+        thumbnail = _thumbnail(cut_out(frame, self.region))
+        change = float(np.abs(thumbnail - self.thumbnail).mean())
+        if self.last_seen < index - 1 or change >= CALM_CHANGE or self.is_cut(index, change):
+            return False
+        self._add(index, self.sightings[index - 1], change)
+        self.thumbnail = thumbnail
+        return True
+
+    def note(self, index: int, frame: np.ndarray, landmarks: np.ndarray, change: float) -> None:
+        """Takes a measurement, and moves the frames that were coasted through toward it."""
+        if self.sightings and self.last_seen == index - 1 and not self.is_cut(index, change):
+            steps = index - self.last_measured
+            line = np.linspace(self.sightings[self.last_measured], landmarks, steps, endpoint=False)
+            self.sightings.update(enumerate(line, self.last_measured))
+        self._add(index, landmarks, change)
+        self.last_measured = index
+        self.box = box_of(landmarks)
+        self.region = square_round(self.box, 1, frame.shape)
+        self.thumbnail = _thumbnail(cut_out(frame, self.region))
 
     def change_in(self, frame: np.ndarray) -> float:
         return float(np.abs(_thumbnail(cut_out(frame, self.region)) - self.thumbnail).mean())
@@ -119,12 +139,12 @@ class _Follower:
 
 
 class _Tracker(ExitStack):
-    def __init__(self, fps: float, model: Path, max_faces: int, skip_still: bool) -> None:
+    def __init__(self, fps: float, model: Path, max_faces: int, stride: int) -> None:
         super().__init__()
         self.fps = fps
         self.model = model
         self.max_faces = max_faces
-        self.skip_still = skip_still
+        self.stride = stride
         self.detector = self.enter_context(closing(Detector(model)))
         self.spare: list[Landmarker] = []  # making one takes as long as four frames
         self.followers: list[_Follower] = []
@@ -145,10 +165,9 @@ class _Tracker(ExitStack):
         return any(same_face(box, follower.box) for follower in self._in_view(index))
 
     def _follow(self, follower: _Follower, index: int, frame: np.ndarray) -> None:
-        change = follower.change_in(frame)
-        if self.skip_still and change < STILL_CHANGE and follower.last_measured == index - 1:
-            follower.note(index, frame, follower.sightings[index - 1], change)
+        if index - follower.last_measured < self.stride and follower.coast(index, frame):
             return
+        change = follower.change_in(frame)
         elapsed = 1000 * (index - follower.last_measured) / self.fps
         landmarks = follower.landmarker.follow(frame, follower.box, elapsed)
         if landmarks is not None and follower.is_cut(index, change):
@@ -157,7 +176,6 @@ class _Tracker(ExitStack):
             landmarks = landmarks if again is None else again
         if landmarks is not None and not self._is_followed(index, box_of(landmarks)):
             follower.note(index, frame, landmarks, change)
-            follower.last_measured = index
 
     def _search(self, index: int, frame: np.ndarray, new_scene: bool) -> None:
         self.last_search = index
@@ -179,7 +197,6 @@ class _Tracker(ExitStack):
                 follower = _Follower(self.spare.pop(), frame.shape)
                 self.followers.append(follower)
             follower.note(index, frame, landmarks, change)
-            follower.last_measured = index
 
     def _scene_is_cut(self, frame: np.ndarray) -> bool:
         scene = _thumbnail(frame)
@@ -214,15 +231,15 @@ def follow_faces(
     fps: float,
     model: Path,
     max_faces: int = MAX_FACES,
-    skip_still: bool = False,
+    stride: int = 1,
 ) -> Iterator[tuple[np.ndarray, list[Face]]]:
     """Each frame with its faces. A track ends at a cut, a jump or a gap above MAX_GAP frames.
 
-    With `skip_still`, a face that has hardly changed keeps its landmarks for one frame. That
-    halves the work, and serves where the head's place matters but not its expression.
+    A face that moves calmly is measured every `stride` frames, at most MAX_GAP, and interpolated
+    between. That serves where the head's place matters but not its expression.
     """
     waiting: deque[tuple[int, np.ndarray]] = deque()
-    with _Tracker(fps, model, max_faces, skip_still) as tracker:
+    with _Tracker(fps, model, max_faces, stride) as tracker:
         for index, frame in enumerate(frames):
             tracker.look(index, frame)
             waiting.append((index, frame))
@@ -253,7 +270,7 @@ def check_length(video: Path, longest: int, min_frames: int) -> None:
     if not longest:
         raise BadFile(video, "no face found")
     if longest < min_frames:
-        raise BadFile(video, f"no face stays in view for {min_frames} frames")
+        raise BadFile(video, f"no face found that stays in view for {min_frames} frames")
 
 
 def long_tracks(
