@@ -60,7 +60,7 @@ def crop_face(frame: np.ndarray, anchors: np.ndarray, size: int) -> np.ndarray:
     region = square_round(box_of(np.stack([corners.real, corners.imag], 1)), 1.05, frame.shape)
     # An affine warp does not filter, so a large face is averaged down first.
     factor = max(int(abs(turn) * height / size + 0.25), 1)
-    image = Image.fromarray(cut_out(frame, region)).reduce(factor)
+    image = Image.fromarray(np.ascontiguousarray(cut_out(frame, region))).reduce(factor)
     origin = (shift - complex(*region[:2])) / factor
     right = turn * width / size / factor
     down = 1j * turn * height / size / factor

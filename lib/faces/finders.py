@@ -111,9 +111,9 @@ class Detector:
     def close(self) -> None:
         self.task.close()
 
-    def search(self, frame: np.ndarray) -> list[np.ndarray]:
-        """The boxes of what look like faces, the largest first."""
-        squares = tiles(frame.shape)
+    def search(self, frame: np.ndarray, full: bool = True) -> list[np.ndarray]:
+        """The boxes of what look like faces, the largest first. Small ones need a full search."""
+        squares = [tile for tile in tiles(frame.shape) if full or tile[2] == min(frame.shape[:2])]
         factor = max(squares[-1][2] // DETECTOR_INPUT, 1)
         image = Image.fromarray(frame).reduce(factor)
         found = []

@@ -24,7 +24,9 @@ MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another f
 CUT_CHANGE = 3.5
 CUT_RATIO = 3.0
 CALM_CHANGE = 6.0  # below this, the face is surely still there
-SEARCH_SECONDS = 1.0  # between searches for more faces; a cut or a lost face starts one at once
+# Seconds between searches for more faces. A cut or a lost face starts a full one at once.
+QUICK_SEARCH_SECONDS = 1  # in the largest tiles alone
+FULL_SEARCH_SECONDS = 3
 TILES_PER_FRAME = 6  # searched on average while no face is in view; as costly as following one
 
 
@@ -74,6 +76,9 @@ class _Follower:
         self.last_seen = -1
         self.last_measured = -1
         self.track: int | None = None
+        self.box = np.zeros(4)  # as last measured
+        self.region = np.zeros(4, int)
+        self.thumbnail = np.zeros(0)  # of that region, as last seen
 
     def _add(self, index: int, landmarks: np.ndarray, change: float) -> None:
         # Movement adds up over a gap, roughly as a random walk does.
@@ -150,6 +155,7 @@ class _Tracker(ExitStack):
         self.followers: list[_Follower] = []
         self.new_tracks = itertools.count()
         self.last_search = -math.inf
+        self.last_full_search = -math.inf
         self.scene = np.zeros(0)
         self.scene_change = 0.0
 
@@ -177,9 +183,10 @@ class _Tracker(ExitStack):
         if landmarks is not None and not self._is_followed(index, box_of(landmarks)):
             follower.note(index, frame, landmarks, change)
 
-    def _search(self, index: int, frame: np.ndarray, new_scene: bool) -> None:
+    def _search(self, index: int, frame: np.ndarray, new_scene: bool, full: bool) -> None:
         self.last_search = index
-        for box in self.detector.search(frame):
+        self.last_full_search = index if full else self.last_full_search
+        for box in self.detector.search(frame, full):
             if len(self._in_view(index)) >= self.max_faces or self._is_followed(index, box):
                 continue
             missing = self._missing(index, frame)
@@ -214,12 +221,14 @@ class _Tracker(ExitStack):
             if len(self._in_view(index)) < self.max_faces:
                 self._follow(follower, index, frame)
         in_view = len(self._in_view(index))
-        period = SEARCH_SECONDS * self.fps if in_view else len(tiles(frame.shape)) / TILES_PER_FRAME
+        period = len(tiles(frame.shape)) / TILES_PER_FRAME
+        period = FULL_SEARCH_SECONDS * self.fps if in_view else period
         just_lost = bool(self._in_view(index - 1))
         new_scene = self._scene_is_cut(frame)
-        is_due = new_scene or just_lost or index - self.last_search >= period
-        if is_due and in_view < self.max_faces:
-            self._search(index, frame, new_scene)
+        full = new_scene or just_lost or index - self.last_full_search >= period
+        quick = index - self.last_search >= QUICK_SEARCH_SECONDS * self.fps
+        if (full or quick) and in_view < self.max_faces:
+            self._search(index, frame, new_scene, full)
 
     def faces_at(self, index: int) -> list[Face]:
         faces = (follower.face_at(index, self.new_tracks) for follower in self.followers)
