@@ -20,7 +20,7 @@ def random_segment(
     """[channels, length], or all of a shorter file. Only that part is decoded."""
     spare = int(media.audio_info(path).seconds * rate) - length
     start = int(rng.integers(max(spare, 0) + 1))
-    return torch.from_numpy(media.read_audio(path, rate, channels, start, length))
+    return torch.from_numpy(media.read_audio(path, rate, channels, start, length, exact=False))
 
 
 class TrainSegments(FileDataset):

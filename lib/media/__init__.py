@@ -10,10 +10,11 @@ from .audio import (
     has_audio,
     read_audio,
     read_soundtrack,
-    resample,
     stream_audio,
     stream_soundtrack,
 )
+from .pixels import resize
+from .samples import resample
 from .video import (
     IMAGE_SUFFIXES,
     count_frames,
@@ -21,7 +22,6 @@ from .video import (
     is_still,
     read_frames,
     read_image,
-    resize,
 )
 from .writing import write_audio, write_image, write_video
 

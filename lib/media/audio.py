@@ -1,138 +1,172 @@
-"""Reading, resampling and writing audio."""
+"""Reading audio files, and the soundtracks of videos."""
 
 import itertools
+import math
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from fractions import Fraction
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
 from ..errors import BadFile
-from .container import (
-    audio_stream,
-    decode_from,
-    duration,
-    open_input,
-    start_time,
-    video_stream,
+from .container import find_stream, format_name, main_stream, open_input, remembered, start_time
+from .decoding import decode, decoding
+from .samples import convert
+from .timeline import (
+    MAX_UNINDEXED,
+    RAW_FORMATS,
+    Part,
+    Timeline,
+    measure,
+    read_head,
+    scan,
+    stated_length,
 )
+from .video import video_info
 
-SEEK_MARGIN = 0.2  # seconds decoded before a wanted audio, for the codec and resampler to settle
-CLOCK_TOLERANCE = 0.02  # seconds; less is rounding in the container, more is a real gap
-
-
-def _resample(
-    frames: Iterator[av.AudioFrame], rate: int, channels: int
-) -> Iterator[tuple[float | None, np.ndarray]]:
-    """Pieces of audio with their start times. Broadcasts change layout in mid-stream."""
-    for (count, *_), run in itertools.groupby(
-        frames, lambda frame: (frame.layout.nb_channels, frame.sample_rate, frame.format.name)
-    ):
-        # FFmpeg mixes surround well, but its stereo to mono is 3 dB louder than either side.
-        layout = f"{channels}c" if channels != count > 2 else None
-        resampler = av.AudioResampler("flt", layout, rate, threads=1)
-        for frame in itertools.chain(run, [None]):
-            for piece in resampler.resample(frame):
-                audio = piece.to_ndarray().reshape(piece.samples, -1).T
-                if len(audio) != channels:
-                    audio = audio.mean(0, keepdims=True).repeat(channels, 0)
-                yield piece.time, audio
-
-
-def read_soundtrack(path: Path | str, rate: int, start: int, length: int) -> np.ndarray:
-    """Mono samples [length] from `start` on the video's clock; silence where there are none."""
-    wave = np.zeros(length, np.float32)
-    with open_input(path) as container:
-        stream = audio_stream(container)
-        begin = start_time(video_stream(container)) + start / rate
-        if stream.duration and begin >= start_time(stream) + duration(container, stream):
-            return wave
-        at = None
-        for time, piece in _resample(decode_from(container, stream, begin - SEEK_MARGIN), rate, 1):
-            stamped = at or 0 if time is None else round((time - begin) * rate)
-            if at is None or abs(stamped - at) > CLOCK_TOLERANCE * rate:
-                at = stamped
-            if at >= length:
-                break
-            kept = piece[0, max(-at, 0) : length - at]
-            wave[max(at, 0) :][: len(kept)] = kept
-            at += piece.shape[1]
-    return wave
+MARGIN = 0.1  # seconds decoded on either side, for the decoder and the resampler to settle
+BLOCK_SAMPLES = 2**14  # a call of the resampler costs as much as thousands of samples
+# Seconds by which timestamps may stray from the count of samples. More is a real gap.
+SOUNDTRACK_TOLERANCE = 0.02  # lips show it
+AUDIO_TOLERANCE = 0.25
 
 
 class AudioInfo(NamedTuple):
-    seconds: float  # as the headers state it
+    seconds: float
     rate: int
     channels: int
 
 
-def has_audio(path: Path | str) -> bool:
+class _Measured(NamedTuple):
+    info: AudioInfo
+    timeline: Timeline
+    first_byte: int
+
+
+@dataclass(eq=False)
+class _Stretch:
+    """Audio up to a join, a gap, an overlap or, as in broadcasts, a change of format."""
+
+    time: float
+    format: tuple
+
+
+@remembered
+def _measure(path: Path | str) -> _Measured:
     with open_input(path) as container:
-        return bool(container.streams.audio)
+        format = format_name(container)
+        stream = main_stream(container, "audio")
+        rate = stream.rate
+        channels = stream.channels
+        if not rate:
+            raise BadFile(path, "has no audio")
+        head = read_head(container, stream, 8)
+        first_byte = (head[0].pos or 0) if head else 0
+        # The clock starts at the first sample, after those that only prime the decoder.
+        first = next(decode((packet for packet in head if packet.size), stream, format), None)
+        start = first.time if first is not None and first.pts is not None else start_time(stream)
+        seconds = stated_length(container, stream, first_byte)
+        if seconds is None:
+            head += read_head(container, stream)
+            timeline = replace(measure(container, stream, head), start=start)
+            seconds = max(timeline.end - start, 0)
+        else:
+            timeline = Timeline(format, start, start + seconds, start + seconds, {})
+        return _Measured(AudioInfo(seconds, rate, channels), timeline, first_byte)
+
+
+@remembered
+def _seek_points(path: Path | str) -> list[Part]:
+    return scan(str(path), "audio").parts["audio"]
 
 
 def audio_info(path: Path | str) -> AudioInfo:
+    return _measure(path).info
+
+
+def has_audio(path: Path | str) -> bool:
     with open_input(path) as container:
-        stream = audio_stream(container)
-        if not stream.rate:
-            raise BadFile(path, "has no audio")
-        return AudioInfo(duration(container, stream), stream.rate, stream.channels)
+        return find_stream(container, "audio") is not None
 
 
-def stream_audio(
-    path: Path | str, rate: int, channels: int, start: int = 0
-) -> Iterator[np.ndarray]:
-    """The file's audio in pieces, from sample `start` to its end."""
-    with open_input(path) as container:
-        stream = audio_stream(container)
-        begin = start_time(stream) + start / rate
-        skip = None if start > SEEK_MARGIN * rate else start
-        empty = True
-        frames = decode_from(container, stream, begin - SEEK_MARGIN)
-        for time, piece in _resample(frames, rate, channels):
-            if skip is None:
-                skip = max(round((begin - (time or 0)) * rate), 0)
-            if not np.isfinite(piece).all():
-                raise BadFile(path, "holds samples that are not numbers")
-            if skip < piece.shape[1]:
-                empty = False
-                yield piece[:, skip:]
-            skip = max(skip - piece.shape[1], 0)
-        if empty:
-            raise BadFile(path, f"holds no audio at {start / rate:.1f} s; it may be cut short")
-
-
-def read_audio(path: Path | str, rate: int, channels: int, start: int, length: int) -> np.ndarray:
-    """[channels, length], or shorter where the file ends first."""
-    pieces = []
-    missing = length
-    for piece in stream_audio(path, rate, channels, start):
-        pieces.append(piece[:, :missing])
-        missing -= pieces[-1].shape[1]
-        if not missing:
+def _blocks(
+    frames: Iterator[Any], timeline: Timeline, end: float, tolerance: float
+) -> Iterator[tuple[_Stretch, av.AudioFrame]]:
+    """Gathers frames into larger ones, until the time `end`."""
+    joins = {  # in milliseconds, rounded either way
+        round(1000 * (part.start + part.shift) + error)
+        for part in timeline.parts.get("audio", [])[1:]
+        for error in (-0.1, 0.1)
+    }
+    fifo: Any = av.AudioFifo()
+    stretch = _Stretch(timeline.start, ())
+    expected = timeline.start
+    for frame in frames:
+        format = frame.sample_rate, frame.layout.name, frame.format.name
+        time = expected if frame.pts is None else frame.time
+        is_first = not stretch.format
+        jumped = is_first or abs(time - expected) > tolerance or round(1000 * time) in joins
+        changed = jumped or format != stretch.format
+        if fifo.samples and (changed or fifo.samples >= BLOCK_SAMPLES):
+            yield stretch, fifo.read()
+        if changed:
+            fifo = av.AudioFifo()
+            expected = time if jumped else expected
+            stretch = _Stretch(expected, format)
+        frame.pts = None  # or the FIFO checks it
+        fifo.write(frame)
+        expected += frame.samples / frame.sample_rate
+        if expected >= end:
             break
-    return np.concatenate(pieces, 1)
+    if fifo.samples:
+        yield stretch, fifo.read()
 
 
-def audio_frames(pieces: Iterable[np.ndarray], rate: int) -> Iterator[av.AudioFrame]:
-    at = 0
-    for piece in pieces:
-        interleaved = np.ascontiguousarray(piece.T, np.float32).reshape(1, -1)
-        frame = av.AudioFrame.from_ndarray(interleaved, "flt", f"{len(piece)}c")
-        frame.sample_rate = rate
-        frame.time_base = Fraction(1, rate)
-        frame.pts = at
-        at += frame.samples
-        yield frame
+def _silence(channels: int, length: int) -> Iterator[np.ndarray]:
+    for at in range(0, length, BLOCK_SAMPLES):
+        yield np.zeros((channels, min(length - at, BLOCK_SAMPLES)), np.float32)
 
 
-def resample(
-    pieces: Iterable[np.ndarray], channels: int, rate: int, new_rate: int
+def _pieces(
+    path: Path | str,
+    timeline: Timeline,
+    rate: int,
+    channels: int,
+    start: int,
+    length: int,
+    is_soundtrack: bool,
 ) -> Iterator[np.ndarray]:
-    return (piece for _, piece in _resample(audio_frames(pieces, rate), new_rate, channels))
+    """At most `length` samples from `start` on the timeline, with silence in the gaps."""
+    begin = timeline.start + start / rate
+    origin = round(timeline.start * rate) + start
+    tolerance = SOUNDTRACK_TOLERANCE if is_soundtrack else AUDIO_TOLERANCE
+    if timeline.format in RAW_FORMATS:
+        tolerance = math.inf  # their timestamps are only FFmpeg's own count
+    done = 0
+    at = -sys.maxsize
+    with decoding(str(path), "audio", timeline, begin - MARGIN) as (_, frames):
+        blocks = _blocks(frames, timeline, begin + length / rate + MARGIN, tolerance)
+        for stretch, own in itertools.groupby(blocks, itemgetter(0)):
+            # Where stretches overlap, a soundtrack keeps time and other audio keeps all samples.
+            stamped = round(stretch.time * rate) - origin
+            at = stamped if is_soundtrack else max(at, stamped)
+            yield from _silence(channels, min(at, length) - done)
+            done = max(done, min(at, length))
+            for piece in convert(map(itemgetter(1), own), rate, channels):
+                kept = piece[:, done - at : max(length - at, 0)]
+                at += piece.shape[1]
+                if not np.isfinite(kept).all():
+                    raise BadFile(path, "holds samples that are not numbers")
+                if kept.size:
+                    done += kept.shape[1]
+                    yield kept
+                if done == length:
+                    return
 
 
 def stream_soundtrack(
@@ -142,28 +176,71 @@ def stream_soundtrack(
 
     Gaps are silence. It gives `length` samples, or without that, ends where the audio does.
     """
-    done = 0
+    timeline = video_info(path).timeline
     limit = sys.maxsize if length is None else length
-    with open_input(path) as container:
-        begin = start_time(video_stream(container)) + start / rate
-        frames = decode_from(container, audio_stream(container), begin - SEEK_MARGIN)
-        at = None
-        for time, piece in _resample(frames, rate, channels):
-            stamped = at or 0 if time is None else round((time - begin) * rate)
-            if at is None or abs(stamped - at) > CLOCK_TOLERANCE * rate:
-                at = stamped
-            if at >= limit:
-                break
-            yield from _silence(channels, at - done)
-            done = max(done, at)
-            kept = piece[:, done - at : limit - at]
-            if kept.size:
-                yield kept
-            done += kept.shape[1]
-            at += piece.shape[1]
+    done = 0
+    for piece in _pieces(path, timeline, rate, channels, start, limit, is_soundtrack=True):
+        done += piece.shape[1]
+        yield piece
     yield from _silence(channels, (length or 0) - done)
 
 
-def _silence(channels: int, length: int) -> Iterator[np.ndarray]:
-    for at in range(0, length, 2**14):
-        yield np.zeros((channels, min(length - at, 2**14)), np.float32)
+def read_soundtrack(path: Path | str, rate: int, start: int, length: int) -> np.ndarray:
+    """Mono samples [length] from `start` on the video's clock; silence where there are none."""
+    pieces = stream_soundtrack(path, rate, 1, start, length)
+    return np.concatenate([np.zeros((1, 0), np.float32), *pieces], 1)[0]
+
+
+def _audio_pieces(
+    path: Path | str, rate: int, channels: int, start: int, length: int, exact: bool
+) -> Iterator[np.ndarray]:
+    info, timeline, first_byte = _measure(path)
+    if timeline.format in RAW_FORMATS and not timeline.parts and start > MAX_UNINDEXED * rate:
+        if exact:
+            parts = _seek_points(path)
+        else:
+            size = os.path.getsize(path)
+            seconds = start / rate - 3 * MARGIN
+            part = Part(first_byte, size, timeline.start)
+            part.seek_times.append(timeline.start + seconds)
+            part.seek_bytes.append(first_byte + int(seconds / info.seconds * (size - first_byte)))
+            parts = [part]
+        timeline = replace(timeline, parts={"audio": parts})
+        # After such a seek, FFmpeg no longer cuts off the encoder's padding.
+        length = min(length, max(math.ceil(info.seconds * rate - 1e-6) - start, 0))
+    return _pieces(path, timeline, rate, channels, start, length, is_soundtrack=False)
+
+
+def _nothing_at(path: Path | str, seconds: float) -> BadFile:
+    if seconds < audio_info(path).seconds:  # one message for all draws from the file
+        return BadFile(path, "ends before its header says; it may be cut short")
+    return BadFile(path, f"holds no audio at {seconds:.1f} s")
+
+
+def stream_audio(
+    path: Path | str, rate: int, channels: int, start: int = 0
+) -> Iterator[np.ndarray]:
+    """The file's audio in pieces, from sample `start` to its end."""
+    pieces = _audio_pieces(path, rate, channels, start, sys.maxsize, exact=True)
+    first = next(pieces, None)
+    if first is None:
+        raise _nothing_at(path, start / rate)
+    yield first
+    yield from pieces
+
+
+def read_audio(
+    path: Path | str, rate: int, channels: int, start: int, length: int, exact: bool = True
+) -> np.ndarray:
+    """[channels, length], or shorter where the file ends first.
+
+    An exact place far into an MP3 takes one pass over the file. A random draw can do without:
+    if not `exact`, the place is estimated from the file's size.
+    """
+    pieces = list(_audio_pieces(path, rate, channels, start, length, exact))
+    found = sum(piece.shape[1] for piece in pieces)
+    if not exact and found < min(length, int(audio_info(path).seconds * rate) - start):
+        return read_audio(path, rate, channels, start, length)
+    if not found:
+        raise _nothing_at(path, start / rate)
+    return np.concatenate(pieces, 1)

@@ -1,52 +1,150 @@
-"""Reading and writing frames."""
+"""Reading frames and stills."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
-from PIL import Image
+from PIL import Image, ImageOps, ImageSequence
 
 from ..errors import BadFile
-from .container import decode_from, duration, open_input, start_time, video_stream
+from .container import format_name, main_stream, open_input, remembered, start_time
+from .decoding import decoding
+from .pixels import Converter, Size
+from .timeline import Timeline, measure, packet_time, read_head
 
 IMAGE_SUFFIXES = frozenset(".bmp .jpeg .jpg .png .tif .tiff .webp".split())
-# A browser's recording states no frame rate, and FFmpeg then reports the rate of its clock.
-CLOCK_RATE = 1000
+MAX_PIXELS = 250_000_000
+MAX_PIXEL_ASPECT = 4  # no video standard goes beyond; a JPEG's odd densities do
+MID_FRAME = 0.499  # a time there is safe from rounded timestamps, and adds no lag on average
+
+
+class VideoInfo(NamedTuple):
+    timeline: Timeline
+    fps: float
+    size: Size  # as stored
+    pixel_aspect: float = 1.0
+    reorder_depth: int = 0
+
+
+def is_still(path: Path | str) -> bool:
+    """Whether it is one image. An animated GIF, PNG or WebP is a video."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in IMAGE_SUFFIXES | {".gif"}:
+        return False
+    try:
+        with Image.open(path, formats=["GIF", "PNG", "WEBP"]) as image:
+            return not getattr(image, "is_animated", False)
+    except (OSError, Image.DecompressionBombError):
+        return suffix != ".gif"  # another kind of image; but sites also serve MP4s as GIFs
+
+
+def _check_size(path: Path | str, height: int, width: float) -> None:
+    if height * width > MAX_PIXELS:
+        raise BadFile(path, f"has frames above the limit of {MAX_PIXELS:,} pixels")
+
+
+def _pixel_aspect(stated: Fraction | None, format: str) -> float:
+    """Viewers ignore the densities of an image, which FFmpeg takes for the shape of its pixels."""
+    is_image = format in ("apng", "gif", "image2") or format.endswith("_pipe")
+    if is_image or not stated or not 1 / MAX_PIXEL_ASPECT <= stated <= MAX_PIXEL_ASPECT:
+        return 1.0
+    return float(stated)
+
+
+def _usual_rate(times: list[float], stated: float) -> float:
+    """FFmpeg states a rate with a tick for every timestamp: too high if they are uneven."""
+    gaps = np.diff(np.unique(times))
+    if not len(gaps):
+        return stated
+    usual = np.quantile(gaps, 0.6, method="lower")  # not the median, as frames can come in pairs
+    measured = 1 / float(gaps[gaps < 1.8 * usual].mean())  # longer gaps are dropped frames
+    return measured if measured < 0.9 * stated else stated
+
+
+def _webp_frames(path: Path | str) -> Iterator[av.VideoFrame]:
+    """FFmpeg decodes no animated WebP."""
+    milliseconds = 0
+    try:
+        with Image.open(path) as animation:
+            for image in ImageSequence.Iterator(animation):
+                rgba = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
+                frame = av.VideoFrame.from_ndarray(rgba, format="rgba")
+                frame.time_base = Fraction(1, 1000)
+                frame.pts = milliseconds
+                frame.duration = image.info.get("duration") or 100  # as browsers do
+                milliseconds += frame.duration
+                yield frame
+    except (OSError, EOFError, Image.DecompressionBombError) as error:
+        raise BadFile(path, f"cannot be read ({error})") from None
+
+
+def _webp_info(path: Path | str) -> VideoInfo:
+    times = []
+    for frame in _webp_frames(path):
+        times.append(frame.time)
+    timeline = Timeline("webp_pipe", 0, frame.time, frame.time + frame.duration / 1000, {})
+    fps = _usual_rate([*times, timeline.end], math.inf)
+    return VideoInfo(timeline, fps, (frame.height, frame.width))
+
+
+@remembered
+def video_info(path: Path | str) -> VideoInfo:
+    with open_input(path) as container:
+        format = format_name(container)
+        if format == "webp_pipe":
+            return _webp_info(path)
+        stream = main_stream(container, "video")
+        size = stream.height, stream.width
+        pixel_aspect = _pixel_aspect(stream.sample_aspect_ratio, format)
+        _check_size(path, stream.height, stream.width * max(pixel_aspect, 1))
+        head = read_head(container, stream)
+        tick = float(stream.time_base)
+        stamps = (packet_time(packet, format) for packet in head)
+        times = [stamp * tick for stamp in stamps if stamp is not None]
+        stated = float(stream.guessed_rate or stream.average_rate or 25)
+        fps = _usual_rate(times, stated) if len(times) == len(head) else stated
+        timeline = measure(container, stream, head)
+        start = max(timeline.start, start_time(stream))  # an edit list hides the first keyframe
+        end = timeline.end
+        if format == "mov" and stream.duration and len(timeline.parts.get("video", [])) < 2:
+            # Its table of frames gives a true average, and the end whatever the frames' order.
+            if fps < stated and stream.average_rate:
+                fps = max(fps, float(stream.average_rate))
+            end = min(end, start_time(stream) + stream.duration * tick)
+        timeline = replace(timeline, start=start, end=max(end, timeline.last + 1 / fps, start))
+        return VideoInfo(timeline, fps, size, pixel_aspect, stream.codec_context.reorder_depth)
 
 
 def frame_rate(path: Path | str) -> float:
-    with open_input(path) as container:
-        stream = video_stream(container)
-        rate = float(stream.guessed_rate or stream.average_rate or 25)
-        if rate < CLOCK_RATE:
-            return rate
-        packets = itertools.islice(container.demux(stream), 100)
-        times = [packet.pts for packet in packets if packet.pts is not None]
-        span = float(np.ptp(times or [0]) * stream.time_base)
-        return (len(times) - 1) / span if span else 25
+    return video_info(path).fps
 
 
 def count_frames(path: Path | str, fps: float) -> int:
-    """The video's length in frames at `fps`, from its headers where they state it."""
-    with open_input(path) as container:
-        return round(duration(container, video_stream(container)) * fps)
+    """How many frames `read_frames` gives at `fps`."""
+    timeline = video_info(path).timeline
+    return math.ceil((timeline.end - timeline.start) * fps - MID_FRAME)
 
 
 def _on_screen(
-    frames: Iterator[av.VideoFrame], times: Iterator[float], origin: float, period: float
+    frames: Iterator[av.VideoFrame], times: Iterator[float], info: VideoInfo
 ) -> Iterator[av.VideoFrame]:
     """For each of the rising `times`, the frame that a player shows then.
 
     Where a camera dropped frames, holding the last one would make lips late on average, so the
     next one comes up to a period early.
     """
+    period = 1 / info.fps
     time = next(times)
     shown = None
-    shown_at = origin - period
+    shown_at = info.timeline.start - period
     for frame in frames:
         begins = shown_at + period if frame.pts is None else frame.time
         early = min(max(begins - shown_at - period, 0) / 2, period)
@@ -55,73 +153,54 @@ def _on_screen(
             time = next(times)
         shown = frame
         shown_at = begins
-    while shown is not None and time < shown_at + period:
+    # The last frame may last long. One that only damage made the last is not held.
+    is_last = abs(shown_at - info.timeline.last) < 1.5 * period
+    while shown is not None and time < (info.timeline.end if is_last else shown_at + period):
         yield shown
         time = next(times)
 
 
-def _orientation(frame: av.VideoFrame) -> tuple[bool, int]:
-    """Whether to flip it upside down, and then how many quarter turns make it upright."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    mirrored = False
-    if matrix is not None:
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        mirrored = a * d < b * c
-    return mirrored, round(frame.rotation / 90) % 4
-
-
 def read_frames(
-    path: Path | str,
-    fps: float,
-    start: int = 0,
-    size: tuple[int, int] | None = None,
-    crop: bool = False,
+    path: Path | str, fps: float, start: int = 0, size: Size | None = None, crop: bool = False
 ) -> Iterator[np.ndarray]:
     """Frames from number `start` on, at a constant `fps` whatever the file's own timing.
 
     They are squeezed to `size` (height, width) or, with `crop`, scaled to cover it and cut.
+    Without `size`, they keep the size that the stream starts with.
     """
-    with open_input(path) as container:
-        stream = video_stream(container)
-        origin = start_time(stream)
-        # Mid-frame times are safe from rounded timestamps, and add no lag on average.
-        times = (origin + (index + 0.499) / fps for index in itertools.count(start))
-        decoded = decode_from(container, stream, origin + (start and start + 0.499) / fps)
-        scaler = VideoReformatter()
-        orientation = None
-        for frame in _on_screen(decoded, times, origin, 1 / float(stream.guessed_rate or fps)):
-            mirrored, turns = orientation = orientation or _orientation(frame)
-            height = frame.height
-            width = round(frame.width * (stream.sample_aspect_ratio or 1))
-            wanted = (height, width) if not size else size[::-1] if turns % 2 else size
-            zoom = max(wanted[0] / height, wanted[1] / width)
-            height, width = (round(height * zoom), round(width * zoom)) if crop else wanted
-            rgb = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
-            top = (height - wanted[0]) // 2
-            left = (width - wanted[1]) // 2
-            image = rgb.to_ndarray()[top : top + wanted[0], left : left + wanted[1]]
-            yield np.rot90(image[::-1] if mirrored else image, turns)
+    info = video_info(path)
+    timeline = info.timeline
+    times = (timeline.start + (index + MID_FRAME) / fps for index in itertools.count(start))
+    first_time = timeline.start + (start + MID_FRAME) / fps if start else timeline.start
+    with ExitStack() as stack:
+        if timeline.format == "webp_pipe":
+            frames = _webp_frames(path)
+        else:
+            opened = decoding(str(path), "video", timeline, first_time, info.reorder_depth)
+            stream, frames = stack.enter_context(opened)
+        pixel_aspects = {info.size: info.pixel_aspect}
+        convert = None
+        for frame in _on_screen(frames, times, info):
+            stored = frame.height, frame.width
+            if stored not in pixel_aspects:
+                stated = stream.codec_context.sample_aspect_ratio
+                pixel_aspects[stored] = _pixel_aspect(stated, timeline.format)
+            if convert is None:
+                first = info.size if all(info.size) else stored
+                natural = first[0], round(first[1] * pixel_aspects[first])
+                convert = Converter(frame, natural, size, crop)
+            yield convert(frame, pixel_aspects[stored])
 
 
-def read_image(path: Path | str, size: tuple[int, int] | None = None) -> np.ndarray:
+def read_image(path: Path | str, size: Size | None = None) -> np.ndarray:
     """A still, or a video's first frame; with `size`, scaled to cover it and cut."""
-    for frame in read_frames(path, 1000, 0, size, crop=True):
-        return frame
+    if is_still(path):
+        with open_input(path) as container:
+            stream = main_stream(container, "video")
+            _check_size(path, stream.height, stream.width)
+            for frame in container.decode(stream):
+                return Converter(frame, (frame.height, frame.width), size, crop=True)(frame, 1)
+    else:
+        for image in read_frames(path, 1000, 0, size, crop=True):
+            return image
     raise BadFile(path, "holds no frame")
-
-
-def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Scales as `read_frames` does."""
-    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
-    return frame.reformat(size[1], size[0], interpolation="AREA", threads=1).to_ndarray()
-
-
-def is_still(path: Path | str) -> bool:
-    """Whether it is one image. An animated GIF, PNG or WebP is a video."""
-    if os.path.splitext(path)[1].lower() not in IMAGE_SUFFIXES | {".gif"}:
-        return False
-    try:
-        with Image.open(path, formats=["GIF", "PNG", "WEBP"]) as image:
-            return not getattr(image, "is_animated", False)
-    except (OSError, Image.DecompressionBombError):
-        return True  # another kind of image, or a bad one that reading will name

@@ -14,7 +14,7 @@ from av.container import OutputContainer
 from PIL import Image
 
 from ..files import atomic_file
-from .audio import audio_frames
+from .samples import audio_frames, layout_for
 
 MAX_AIFF_BYTES = 2**32 - 2**10  # its header counts in 32 bits, and it has no larger form
 
@@ -47,7 +47,7 @@ def write_audio(
     with _open_output(path) as container:
         codec = av.Codec(container.default_audio_codec, "w")
         fitting = min(codec.audio_rates or [rate], key=lambda other: abs(other - rate))
-        stream = container.add_stream(codec.name, fitting, layout=f"{channels}c")
+        stream = container.add_stream(codec.name, fitting, layout=layout_for(channels))
         assert isinstance(stream, av.AudioStream)
         stream.bit_rate = bit_rate
         limit = MAX_AIFF_BYTES if container.format.name == "aiff" else math.inf
@@ -75,7 +75,9 @@ def _add_soundtrack(
     if first is None:
         return iter([])
     channels = len(first)
-    stream = container.add_stream("aac", rate, layout=f"{channels}c", bit_rate=64000 * channels)
+    stream = container.add_stream(
+        "aac", rate, layout=layout_for(channels), bit_rate=64000 * channels
+    )
     return _encode_audio(stream, itertools.chain([first], pieces), rate)
 
 
