@@ -22,25 +22,43 @@ from lib.config import load_config
 from lib.datasets.autoencoder import TrainCrops, ValMels, batch_mels, fixed_mels
 from lib.datasets.base import (
     ResumableBatchSampler,
+    data_manifests,
     loader_options,
     shown_items,
     to_device,
     validation_items,
 )
-from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
+from lib.distributed import (
+    StopSignal,
+    count_parameters,
+    derive_seed,
+    prepare_model,
+    print0,
+)
 from lib.errors import run_main
-from lib.metrics import MetricsLog, validation_means
-from lib.models.autoencoder.formats import export_autoencoder, init_autoencoder
+from lib.metrics import MetricsLog, print_scores, validation_means
+from lib.models.autoencoder.formats import (
+    describe_autoencoder,
+    export_autoencoder,
+    init_autoencoder,
+)
 from lib.models.autoencoder.losses import kl_divergence, masked_mean
 from lib.models.autoencoder.model import MelAutoencoder, scaled
 from lib.models.autoencoder.vocoder import Vocoder
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
-from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr
+from lib.optim import FiniteGuard, schedule_lr
 from lib.plotting import plot_spectrograms
 from lib.schemas.autoencoder import AutoencoderConfig
 from lib.weights import load_weights, read_weights
 
 FRAMES_SHOWN = 400
+
+
+def build_model(cfg: AutoencoderConfig, device: torch.device) -> MelAutoencoder:
+    torch.manual_seed(cfg.run.seed)
+    with torch.device(device):
+        model = MelAutoencoder(cfg)
+    return prepare_model(model, cfg.run, device)
 
 
 def main() -> None:
@@ -56,8 +74,14 @@ def main() -> None:
     folder = Path(cfg.data.train_output_dir)
 
     # Data
-    train_set = TrainCrops(cfg, global_batch)
+    vocoder = Vocoder(cfg.vocoder, cfg.mel, device)
     val_set = ValMels(cfg)
+    if cfg.run.validate_only:
+        model = build_model(cfg, device)
+        init_autoencoder(model, cfg)
+        return print_scores(validate(model, vocoder, val_set, cfg, device))
+    train_set = TrainCrops(cfg, global_batch)
+    scale_mels = fixed_mels(train_set)  # on which the latents' scale is measured
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
@@ -65,45 +89,62 @@ def main() -> None:
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers
-    vocoder = Vocoder(cfg.vocoder, cfg.mel, device)
-    torch.manual_seed(cfg.run.seed)
-    model = prepare_model(MelAutoencoder(cfg), cfg.run, device)
+    model = build_model(cfg, device)
     d_cfg = cfg.discriminator
     discriminator = prepare_model(PatchDiscriminator(d_cfg, 1), cfg.run, device)
     adaptive = AdaptiveWeight().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
-    d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
-    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    print0(
-        f"Autoencoder: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}"
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
     )
+    d_opt = d_cfg.optimizer
+    d_optimizer = torch.optim.AdamW(
+        discriminator.parameters(),
+        d_opt.lr,
+        d_opt.betas,
+        weight_decay=d_opt.weight_decay,
+        fused=True,
+    )
+    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    print0(f"VAE: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     state |= {"discriminator": discriminator, "d_optimizer": d_optimizer, "adaptive": adaptive}
-    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    inputs = data_manifests(train_set, val_set)
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
-    if start == 0 and (source := cfg.ckpt.init_from):
-        init_autoencoder(model, source, cfg.ckpt.init_may_differ)
-    if start < d_cfg.start_step and (source := d_cfg.init_from):
-        load_weights(discriminator, read_weights(source, "discriminator"), source)
+    if start == 0 and cfg.ckpt.init_from:
+        init_autoencoder(model, cfg)
+    if start < d_cfg.start_step and d_cfg.init_from:
+        load_weights(discriminator, read_weights(d_cfg.init_from, "discriminator"), d_cfg.init_from)
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
-    if cfg.run.compile:
+    if distributed.should_compile(cfg.run, device):
         for block in model.blocks():  # not the last layer, which has side gradients taken
             block.compile(dynamic=False)
-
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
+
+    def validate_and_export(step: int) -> None:
+        samples = folder / "samples" / f"step-{step}"
+        scores = validate(model, vocoder, val_set, cfg, device, samples)
+        checkpoints.update_best(step, scores["val/l1"])
+        if rank == 0:
+            saved = describe_autoencoder(model, scale_mels).at_step(step, cfg.run.max_train_steps)
+            export_autoencoder(folder / "export", saved, device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state)
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
         torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
-        lr = lr_at(step, cfg.optimizer)
-        set_lr(optimizer, lr)
-        set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
+        schedule_lr(optimizer, step, cfg.optimizer)
+        schedule_lr(d_optimizer, step + 1 - d_cfg.start_step, d_cfg.optimizer)
         update_d = d_cfg.learns_at(step)
-        adv_scale = d_cfg.ramp_at(step)
+        adv_scale = d_cfg.adv_scale_at(step)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
@@ -112,17 +153,17 @@ def main() -> None:
             mel, mask = batch_mels(batch, cfg.mel)  # [B, 1, bands, T], [B, 1, 1, T]
             with autocast:
                 recon, kl, logvar = ddp(mel, batch["noise"])
-            recon = recon.where(mask, mel)  # nor may the discriminator see it in the padding
+            recon = recon.where(mask, mel)  # the discriminator must not see it in the padding
             l1 = masked_mean((recon - mel).abs(), mask)
             kl = masked_mean(kl, mask)
             nll = l1 / logvar.exp() + logvar
-            objective = loss = nll + cfg.loss.kl_weight * kl
+            loss = nll + cfg.loss.kl_weight * kl
+            objective = loss
             if update_d or adv_scale:
                 detached = recon.detach().requires_grad_()  # the discriminator's loss stops here
                 with autocast:
-                    real, fake = (d_ddp if update_d else discriminator)(
-                        scaled(mel), scaled(detached)
-                    )
+                    pair = scaled(mel), scaled(detached)
+                    real, fake = (d_ddp if update_d else discriminator)(*pair)
                 d_loss = masked_mean(hinge(real, fake), mask) / 2
             if adv_scale:
                 adv = -masked_mean(fake, mask)
@@ -141,59 +182,48 @@ def main() -> None:
         d_norm = torch.zeros_like(grad_norm)
         if update_d:
             scaler.unscale_(d_optimizer)
-            limit = d_cfg.optimizer.max_grad_norm
-            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), d_opt.max_grad_norm)
             log.add(d_grad_norm=d_norm)
-        finite = guard.allows_step(grad_norm + d_norm)
-        scaler.step(optimizer)
-        if update_d:
-            scaler.step(d_optimizer)
+        if guard.allows_step(grad_norm + d_norm):
+            scaler.step(optimizer)
+            if update_d:
+                scaler.step(d_optimizer)
         scaler.update()
         optimizer.zero_grad()
         d_optimizer.zero_grad()
         if adv_scale:
-            adaptive.update(finite)
+            adaptive.update(guard.finite)
         log.add(grad_norm=grad_norm)
 
-        last = step == cfg.run.max_train_steps
-        validating = step % cfg.run.validation_steps == 0 or last
-        row: dict[str, float] = {}
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
-        if validating:
-            with distributed.eager_mode():
-                row |= validate(model, vocoder, val_set, cfg, device, step)
-                scaling_factor = model.scaling_factor(fixed_mels(train_set))
-            checkpoints.update_best(step, row["val/l1"])
-            if rank == 0:
-                export_autoencoder(folder / "export", model, scaling_factor)
-        log.write(step, row)
-        stopping = stop.should_stop()
-        if (
-            step % cfg.ckpt.save_ckpt_steps == 0
-            or step == checkpoints.best_step
-            or last
-            or stopping
-        ):
-            checkpoints.save(step)
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            checkpoints.save(step, describe_autoencoder(model, scale_mels).header())
         if stopping:
             break
+        if validating:
+            validate_and_export(step)
 
-    log.close()
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
     dist.destroy_process_group()
 
 
 @torch.no_grad()
+@distributed.eager_mode()
 def validate(
     model: MelAutoencoder,
     vocoder: Vocoder,
     val_set: ValMels,
     cfg: AutoencoderConfig,
     device: torch.device,
-    step: int,
+    samples: Path | None = None,
 ) -> dict[str, float]:
-    """Rebuilds each whole file from its posterior mean, in fp32 as the export's users will."""
-    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
+    """Reconstructs each file from its posterior mean, in fp32 as the export's users will."""
+    model.eval()
     scores = {}
     for index, item in validation_items(val_set, cfg.data, device):
         mel = item["mel"][None]
@@ -205,17 +235,18 @@ def validate(
             "latent_std": mean.std().item(),
         }
 
-        if index in shown_items(val_set, cfg.data):
+        if samples and index in shown_items(val_set, cfg.data):
             shown = {
                 "original": mel[0, 0, :, :FRAMES_SHOWN],
                 "reconstructed": recon[0, 0, :, :FRAMES_SHOWN],
             }
             for name, part in shown.items():
-                path = samples / f"{index}-{name}.wav"
-                media.write_audio(path, vocoder([part]), cfg.mel.sample_rate, 1)
+                waves = (wave.cpu().numpy() for wave in vocoder([part]))
+                media.write_audio(samples / f"{index}-{name}.wav", waves, cfg.mel.sample_rate, 1)
             shown["difference"] = shown["reconstructed"] - shown["original"]
-            images = {name: part.cpu().numpy() for name, part in shown.items()}
-            plot_spectrograms(images, samples / f"{index}.png")
+            spectrograms = {name: part.cpu().numpy() for name, part in shown.items()}
+            plot_spectrograms(spectrograms, samples / f"{index}.png")
+    model.train()
     return validation_means(scores)
 
 

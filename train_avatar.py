@@ -20,28 +20,48 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lib import distributed, media
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
-from lib.datasets.avatar import Heads, open_heads
+from lib.datasets.avatar import Heads, build_rig, open_heads
 from lib.datasets.base import (
     ResumableBatchSampler,
+    as_batch,
+    data_manifests,
     loader_options,
     shown_items,
     to_device,
     validation_items,
 )
-from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
+from lib.distributed import (
+    StopSignal,
+    count_parameters,
+    derive_seed,
+    prepare_model,
+    print0,
+)
 from lib.errors import run_main
-from lib.metrics import MetricsLog, validation_means
-from lib.models.avatar.formats import export_avatar
-from lib.models.avatar.gaussians import composite, premultiplied, render, to_bytes
+from lib.faces.rig import Rig
+from lib.media.tensors import to_frames
+from lib.metrics import MetricsLog, print_scores, validation_means
+from lib.models.avatar.formats import describe_avatar, export_avatar, saved_rig
+from lib.models.avatar.gaussians import composite, premultiplied, render
 from lib.models.avatar.losses import LPIPS, box_mask, mean_inside, psnr, ssim
 from lib.models.avatar.model import Avatar, load_encoder
 from lib.models.avatar.rasterizer import choose_splatter
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
-from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr
+from lib.models.pretrained import model_manifest
+from lib.models.saved import init_weights, read_saved
+from lib.optim import FiniteGuard, schedule_lr
 from lib.schemas.avatar import AvatarConfig
 from lib.weights import load_weights, read_weights
 
-POSE = ("expressions", "joints", "cameras")
+POSE = ("expressions", "joints", "cameras")  # each has the photo's first, and then the targets'
+
+
+def build_model(cfg: AvatarConfig, rig: Rig, device: torch.device) -> Avatar:
+    torch.manual_seed(cfg.run.seed)
+    encoder = load_encoder(cfg, device)
+    with torch.device(device):
+        model = Avatar(cfg, encoder, deepcopy(rig))
+    return model.to(device).train()
 
 
 def main() -> None:
@@ -55,9 +75,19 @@ def main() -> None:
     accumulation = cfg.data.gradient_accumulation_steps
     global_batch = cfg.data.batch_size * accumulation * world_size
     folder = Path(cfg.data.train_output_dir)
+    size = cfg.data.resolution
+    splatter = choose_splatter(cfg.model.splatter, device)
+    lpips = prepare_model(LPIPS(cfg.model.vgg), cfg.run, device) if cfg.model.vgg else None
 
     # Data
-    rig, train_set, val_set = open_heads(cfg, global_batch)
+    if cfg.run.validate_only:
+        rig = saved_rig(saved := read_saved(cfg.ckpt.init_from))
+        model = build_model(cfg, rig, device)
+        init_weights(model, saved, cfg)
+        return print_scores(validate(model, lpips, splatter, open_heads(cfg, "val", rig), cfg))
+    rig = build_rig(cfg)
+    val_set = open_heads(cfg, "val", rig)
+    train_set = open_heads(cfg, "train", rig, global_batch)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
@@ -65,16 +95,22 @@ def main() -> None:
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers
-    size = cfg.data.resolution
-    splatter = choose_splatter(cfg.model.splatter, device)
-    lpips = prepare_model(LPIPS(cfg.model.vgg), cfg.run, device) if cfg.model.vgg else None
-    torch.manual_seed(cfg.run.seed)
-    model = Avatar(cfg, load_encoder(cfg), deepcopy(rig)).to(device)
+    model = build_model(cfg, rig, device)
     d_cfg = cfg.discriminator
     discriminator = prepare_model(PatchDiscriminator(d_cfg, 3), cfg.run, device)
     adaptive = AdaptiveWeight().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
-    d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )
+    d_opt = d_cfg.optimizer
+    d_optimizer = torch.optim.AdamW(
+        discriminator.parameters(),
+        d_opt.lr,
+        d_opt.betas,
+        weight_decay=d_opt.weight_decay,
+        fused=True,
+    )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     print0(f"Avatar: {count_parameters(model)}; {len(rig.mix):,} Gaussians, splatted by {splatter}")
 
@@ -82,31 +118,41 @@ def main() -> None:
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     if d_cfg.enabled:
         state |= {"discriminator": discriminator, "d_optimizer": d_optimizer, "adaptive": adaptive}
-    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    inputs = data_manifests(train_set, val_set) | {"model.vgg": model_manifest(cfg.model.vgg)}
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
-    if start == 0 and (source := cfg.ckpt.init_from):
-        load_weights(model, read_weights(source), source, cfg.ckpt.init_may_differ)
-    if start < d_cfg.start_step and (source := d_cfg.init_from):
-        load_weights(discriminator, read_weights(source, "discriminator"), source)
+    if start == 0 and cfg.ckpt.init_from:
+        init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+    if start < d_cfg.start_step and d_cfg.init_from:
+        load_weights(discriminator, read_weights(d_cfg.init_from, "discriminator"), d_cfg.init_from)
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     ddp.broadcast_buffers = False  # they are constants
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
     rig.load_state_dict(model.rig.state_dict())  # the data must use the rig that the weights know
-    if cfg.run.compile:
+    if distributed.should_compile(cfg.run, device):
         for block in (*model.encoder.encoder.layer, *model.blocks):
             block.compile()
-
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
+
+    def validate_and_export(step: int) -> None:
+        samples = folder / "samples" / f"step-{step}"
+        scores = validate(model, lpips, splatter, val_set, cfg, samples)
+        checkpoints.update_best(step, -scores["val/psnr"])
+        if rank == 0:
+            export_avatar(folder / "export", describe_avatar(cfg, model), device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state)
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
         torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
-        lr = lr_at(step, cfg.optimizer)
-        set_lr(optimizer, lr)
-        set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
+        schedule_lr(optimizer, step, cfg.optimizer)
+        schedule_lr(d_optimizer, step + 1 - d_cfg.start_step, d_cfg.optimizer)
         update_d = d_cfg.learns_at(step)
-        adv_scale = d_cfg.ramp_at(step)
+        adv_scale = d_cfg.adv_scale_at(step)
         weights = cfg.loss.at(step)
 
         for micro_step in range(1, accumulation + 1):
@@ -118,26 +164,26 @@ def main() -> None:
             expressions, joints, cameras = (batch[name][:, 1:] for name in POSE)
             rendered = render(head, model.rig, expressions, joints, cameras, size, splatter)
             targets = premultiplied(batch["targets"])  # both [B x T, RGBA, size, size]
-            image = composite(rendered, batch["backgrounds"])
+            image = composite(rendered, batch["backgrounds"])  # [B x T, 3, size, size]
             target = composite(targets, batch["backgrounds"])
             error = (image - target).abs()
-            mouth = batch["boxes"][:, :, 1].flatten(0, 1)
+            mouth_boxes = batch["mouth_boxes"].flatten(0, 1)  # [B x T, 4]
             losses = {
                 "pixel": error.mean(),
-                "mouth": mean_inside(error, box_mask(mouth, size)).mean(),
-                "mask": (rendered[:, 3] - targets[:, 3]).abs().mean(),
+                "mouth": mean_inside(error, box_mask(mouth_boxes, size)).mean(),
+                "mask": (rendered[:, 3] - targets[:, 3]).abs().mean(),  # of alpha
                 "offset": head.offsets.norm(dim=-1).mean(),
             }
             if lpips and weights["lpips"]:
                 with autocast:
                     losses["lpips"] = lpips(image, target).mean()
-            objective = loss = torch.stack([weights[name] * losses[name] for name in losses]).sum()
+            loss = torch.stack([weights[name] * losses[name] for name in losses]).sum()
+            objective = loss
             if update_d or adv_scale:
                 detached = image.detach().requires_grad_()  # the discriminator's loss stops here
                 with autocast:
-                    real, fake = (d_ddp if update_d else discriminator)(
-                        2 * target - 1, 2 * detached - 1
-                    )
+                    pair = 2 * target - 1, 2 * detached - 1
+                    real, fake = (d_ddp if update_d else discriminator)(*pair)
                 d_loss = hinge(real, fake).mean() / 2
             if adv_scale:
                 adv = -fake.mean()
@@ -156,63 +202,52 @@ def main() -> None:
         d_norm = torch.zeros_like(grad_norm)
         if update_d:
             scaler.unscale_(d_optimizer)
-            limit = d_cfg.optimizer.max_grad_norm
-            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), d_opt.max_grad_norm)
             log.add(d_grad_norm=d_norm)
-        finite = guard.allows_step(grad_norm + d_norm)
-        scaler.step(optimizer)
-        if update_d:
-            scaler.step(d_optimizer)
+        if guard.allows_step(grad_norm + d_norm):
+            scaler.step(optimizer)
+            if update_d:
+                scaler.step(d_optimizer)
         scaler.update()
         optimizer.zero_grad()
         d_optimizer.zero_grad()
         if adv_scale:
-            adaptive.update(finite)
+            adaptive.update(guard.finite)
         log.add(grad_norm=grad_norm)
 
-        last = step == cfg.run.max_train_steps
-        validating = step % cfg.run.validation_steps == 0 or last
-        row: dict[str, float] = {}
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
-        if validating:
-            with distributed.eager_mode():
-                row |= validate(model, lpips, val_set, cfg, device, step)
-            checkpoints.update_best(step, -row["val/psnr"])
-            if rank == 0:
-                export_avatar(folder / "export", cfg, model)
-        log.write(step, row)
-        stopping = stop.should_stop()
-        if (
-            step % cfg.ckpt.save_ckpt_steps == 0
-            or step == checkpoints.best_step
-            or last
-            or stopping
-        ):
-            checkpoints.save(step)
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            checkpoints.save(step, describe_avatar(cfg, model).header())
         if stopping:
             break
+        if validating:
+            validate_and_export(step)
 
-    log.close()
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
     dist.destroy_process_group()
 
 
 @torch.no_grad()
+@distributed.eager_mode()
 def validate(
     model: Avatar,
     lpips: LPIPS | None,
+    splatter: str,
     val_set: Heads,
     cfg: AvatarConfig,
-    device: torch.device,
-    step: int,
+    samples: Path | None = None,
 ) -> dict[str, float]:
     """Builds a head from one frame of each clip, and compares it with other frames, in fp32."""
+    model.eval()
     size = cfg.data.resolution
-    splatter = choose_splatter(cfg.model.splatter, device)
-    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
     scores = {}
-    for index, item in validation_items(val_set, cfg.data, device):
-        batch = {name: tensor[None] for name, tensor in item.items()}
+    for index, item in validation_items(val_set, cfg.data, model.head.weight.device):
+        batch = as_batch(item)
         head = model(batch)
         greys = item["backgrounds"]
         expressions, joints, cameras = (batch[name][:, 1:] for name in POSE)
@@ -223,23 +258,22 @@ def validate(
             for shown in (expressions, 0 * expressions, held)
         )
         target = composite(premultiplied(item["targets"]), greys)
-        (face, mouth) = item["boxes"].unbind(1)
         values = {
             "psnr": psnr(image, target),
-            "face_psnr": psnr(image, target, face),
-            "mouth_psnr": psnr(image, target, mouth),
-            "mouth_psnr_zeroed": psnr(zeroed, target, mouth),
-            "mouth_psnr_frozen": psnr(frozen, target, mouth),
+            "face_psnr": psnr(image, target, item["face_boxes"]),
+            "mouth_psnr": psnr(image, target, item["mouth_boxes"]),
+            "mouth_psnr_zeroed": psnr(zeroed, target, item["mouth_boxes"]),
+            "mouth_psnr_frozen": psnr(frozen, target, item["mouth_boxes"]),
             "ssim": ssim(image, target),
         } | ({"lpips": lpips(image, target)} if lpips else {})
         scores[index] = {name: value.nanmean().item() for name, value in values.items()}
 
-        if index in shown_items(val_set, cfg.data):
-            photo = nn.functional.interpolate(
-                composite(premultiplied(batch["photo"]), 1.0), size, mode="area"
-            )
-            rows = [torch.cat([*to_bytes(torch.cat([photo, row]))], 1) for row in (target, image)]
-            media.write_image(samples / f"{index}.png", torch.cat(rows).numpy())
+        if samples and index in shown_items(val_set, cfg.data):
+            photo = composite(premultiplied(batch["photo"]), 1.0)
+            photo = nn.functional.interpolate(photo, size, mode="area")
+            rows = [torch.cat([*photo, *row], -1) for row in (target, image)]
+            media.write_image(samples / f"{index}.png", to_frames(torch.cat(rows, -2)[None])[0])
+    model.train()
     return validation_means(scores)
 
 

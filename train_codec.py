@@ -23,25 +23,40 @@ from lib.checkpoint import Checkpoints
 from lib.config import load_config
 from lib.datasets.base import (
     ResumableBatchSampler,
+    data_manifests,
     loader_options,
     shown_items,
     to_device,
     validation_items,
 )
 from lib.datasets.codec import TrainSegments, ValAudio
-from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
+from lib.distributed import (
+    SampleRNG,
+    StopSignal,
+    count_parameters,
+    derive_seed,
+    prepare_model,
+    print0,
+)
 from lib.errors import run_main
-from lib.metrics import MetricsLog, validation_means
+from lib.metrics import MetricsLog, print_scores, validation_means
 from lib.models.codec.balancer import Balancer
 from lib.models.codec.discriminators import AudioDiscriminator
-from lib.models.codec.formats import export_codec, init_codec
+from lib.models.codec.formats import describe_codec, export_codec, init_codec
 from lib.models.codec.losses import audio_losses, audio_scores, log_power, mel_power
 from lib.models.codec.model import Codec
 from lib.models.gan import gan_losses
-from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr, update_ema
+from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.plotting import plot_spectrograms
 from lib.schemas.codec import CodecConfig
 from lib.weights import load_weights, read_weights
+
+
+def build_model(cfg: CodecConfig, device: torch.device) -> Codec:
+    torch.manual_seed(cfg.run.seed)
+    with torch.device(device):
+        model = Codec(cfg.model)
+    return model
 
 
 def main() -> None:
@@ -57,8 +72,12 @@ def main() -> None:
     folder = Path(cfg.data.train_output_dir)
 
     # Data
-    train_set = TrainSegments(cfg, global_batch)
     val_set = ValAudio(cfg)
+    if cfg.run.validate_only:
+        model = build_model(cfg, device)
+        init_codec(model, cfg)
+        return print_scores(validate(model.eval(), val_set, cfg, device))
+    train_set = TrainSegments(cfg, global_batch)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
@@ -66,75 +85,98 @@ def main() -> None:
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers
-    torch.manual_seed(cfg.run.seed)
-    model = Codec(cfg.model).to(device)
+    model = build_model(cfg, device)
     ema = deepcopy(model).eval().requires_grad_(False)
     ema.quantizer = model.quantizer  # the codebooks are running means already
     d_cfg = cfg.discriminator
     discriminator = prepare_model(AudioDiscriminator(d_cfg, cfg.model.channels), cfg.run, device)
-    balancer = Balancer(list(asdict(cfg.loss)), cfg.balancer.decay).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
-    d_optimizer = torch.optim.AdamW(discriminator.parameters(), **adamw_options(d_cfg.optimizer))
+    balancer = Balancer(cfg.balancer.decay, device)
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )
+    d_opt = d_cfg.optimizer
+    d_optimizer = torch.optim.AdamW(
+        discriminator.parameters(),
+        d_opt.lr,
+        d_opt.betas,
+        weight_decay=d_opt.weight_decay,
+        fused=True,
+    )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     print0(f"Codec: {count_parameters(model)}; discriminator: {count_parameters(discriminator)}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     state |= {"discriminator": discriminator, "d_optimizer": d_optimizer, "balancer": balancer}
-    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    inputs = data_manifests(train_set, val_set)
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
-    if start == 0 and (source := cfg.ckpt.init_from):
-        init_codec(model, source, cfg.ckpt.init_may_differ)
+    if start == 0 and cfg.ckpt.init_from:
+        init_codec(model, cfg)
         ema.load_state_dict(model.state_dict())
-    if start < d_cfg.start_step and (source := d_cfg.init_from):
-        load_weights(discriminator, read_weights(source, "discriminator"), source)
+    if start < d_cfg.start_step and d_cfg.init_from:
+        load_weights(discriminator, read_weights(d_cfg.init_from, "discriminator"), d_cfg.init_from)
+    has_codebooks = bool(model.quantizer.started)  # then quantizer.start_step does not apply
+    kmeans_segments = [] if has_codebooks else train_set.kmeans_segments()
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     ddp.broadcast_buffers = False  # the codebooks stay equal by summing their statistics
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
-    if cfg.run.compile:
+    if distributed.should_compile(cfg.run, device):
         for part in (*model.encoder.convolutions, *model.decoder.convolutions):  # not the LSTMs
             part.compile()
-
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer, d_optimizer])
+
+    def validate_and_export(step: int) -> None:
+        samples = folder / "samples" / f"step-{step}"
+        scores = validate(ema, val_set, cfg, device, samples)
+        checkpoints.update_best(step, scores[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
+        if rank == 0:
+            saved = describe_codec(cfg, ema).at_step(step, cfg.run.max_train_steps)
+            export_codec(folder / "export", saved, device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state)
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
         torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
-        lr = lr_at(step, cfg.optimizer)
-        set_lr(optimizer, lr)
-        set_lr(d_optimizer, lr_at(step + 1 - d_cfg.start_step, d_cfg.optimizer))
+        schedule_lr(optimizer, step, cfg.optimizer)
+        schedule_lr(d_optimizer, step + 1 - d_cfg.start_step, d_cfg.optimizer)
         update_d = d_cfg.learns_at(step)
-        adv_scale = d_cfg.ramp_at(step)
-        weights = asdict(cfg.loss) | {
-            "adv": adv_scale * cfg.loss.adv,
-            "feat": adv_scale * cfg.loss.feat,
-        }
+        adv_scale = d_cfg.adv_scale_at(step)
+        weights = asdict(cfg.loss)
+        weights["adv"] *= adv_scale
+        weights["feat"] *= adv_scale
         # A loss without weight is only logged, so only a log step computes it.
-        wanted = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
-        quantizing = step >= cfg.quantizer.start_step
-        if step == cfg.quantizer.start_step and not model.quantizer.started:
-            with distributed.eager_mode():
-                model.kmeans_init(train_set.kmeans_segments())
+        computed = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
+        quantizing = has_codebooks or step >= cfg.quantizer.start_step
+        if step == cfg.quantizer.start_step and not has_codebooks:
+            model.kmeans_init(kmeans_segments)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
             ddp.require_backward_grad_sync = micro_step == accumulation
             d_ddp.require_backward_grad_sync = micro_step == accumulation
             wave = batch["wave"]  # [B, channels, samples]
+            # Quantizer dropout: one model learns every bitrate.
+            rng = SampleRNG(batch["seed"], device)
+            fewer = (rng.uniform() * cfg.model.codebooks).long() + 1  # [B]
+            codebooks = fewer.where(rng.uniform() < cfg.quantizer.dropout, cfg.model.codebooks)
             with autocast:
-                recon, commitment = ddp(wave, batch["codebooks"] if quantizing else None)
+                recon, commitment = ddp(wave, codebooks if quantizing else None)
             detached = recon.detach().requires_grad_()  # losses stop here; the balancer goes on
-            losses = audio_losses(detached, wave, cfg.model.sample_rate, wanted)
+            losses = audio_losses(detached, wave, cfg.model.sample_rate, computed)
             if update_d or adv_scale:
                 with autocast:
-                    d_outputs = (d_ddp if update_d else discriminator)(wave, detached)
-                d_loss, adversarial = gan_losses(*d_outputs)
+                    real, fake = (d_ddp if update_d else discriminator)(wave, detached)
+                d_loss, adversarial = gan_losses(real, fake)
                 losses |= adversarial
             balanced, shares = balancer(losses, weights, detached, recon, scaler)
-            scaler.scale(
-                (balanced + cfg.balancer.commitment * commitment) / accumulation
-            ).backward()
+            objective = balanced + cfg.balancer.commitment * commitment
+            scaler.scale(objective / accumulation).backward()
             if update_d:
                 scaler.scale(d_loss / accumulation).backward()
                 log.add(d_loss=d_loss)
@@ -147,59 +189,52 @@ def main() -> None:
         d_norm = torch.zeros_like(grad_norm)
         if update_d:
             scaler.unscale_(d_optimizer)
-            limit = d_cfg.optimizer.max_grad_norm
-            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+            d_norm = nn.utils.clip_grad_norm_(discriminator.parameters(), d_opt.max_grad_norm)
             log.add(d_grad_norm=d_norm)
-        finite = guard.allows_step(grad_norm + d_norm)
-        scaler.step(optimizer)
-        if update_d:
-            scaler.step(d_optimizer)
+        if guard.allows_step(grad_norm + d_norm):
+            scaler.step(optimizer)
+            if update_d:
+                scaler.step(d_optimizer)
         scaler.update()
         optimizer.zero_grad()
         d_optimizer.zero_grad()
-        balancer.update(finite)
+        balancer.update(guard.finite)
         if quantizing:
             seed = derive_seed(cfg.run.seed, step)
-            log.add(revived_codes=model.quantizer.update(cfg.quantizer, seed, finite))
+            log.add(revived_codes=model.quantizer.update(cfg.quantizer, seed, guard.finite))
         update_ema(ema, model, step, cfg.ema_decay)
         log.add(grad_norm=grad_norm)
 
-        last = step == cfg.run.max_train_steps
-        validating = step % cfg.run.validation_steps == 0 or last
-        row: dict[str, float] = {}
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
-        if validating:
-            with distributed.eager_mode():
-                if not ema.quantizer.started:
-                    ema.kmeans_init(train_set.kmeans_segments())
-                row |= validate(ema, val_set, cfg, device, step)
-            checkpoints.update_best(step, row[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
-            if rank == 0:
-                export_codec(folder / "export", cfg, ema)
-        log.write(step, row)
-        stopping = stop.should_stop()
-        if (
-            step % cfg.ckpt.save_ckpt_steps == 0
-            or step == checkpoints.best_step
-            or last
-            or stopping
-        ):
-            checkpoints.save(step)
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            if not quantizing:  # so that what is saved can code audio
+                ema.kmeans_init(kmeans_segments)
+            checkpoints.save(step, describe_codec(cfg, ema).header())
         if stopping:
             break
+        if validating:
+            validate_and_export(step)
 
-    log.close()
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
     dist.destroy_process_group()
 
 
 @torch.no_grad()
+@distributed.eager_mode()
 def validate(
-    model: Codec, val_set: ValAudio, cfg: CodecConfig, device: torch.device, step: int
+    model: Codec,
+    val_set: ValAudio,
+    cfg: CodecConfig,
+    device: torch.device,
+    samples: Path | None = None,
 ) -> dict[str, float]:
     """Codes each file at every bitrate, in fp32 as the export's users will."""
-    rate = cfg.model.sample_rate
-    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
+    sample_rate = cfg.model.sample_rate
     used = torch.zeros_like(model.quantizer.usage)  # [codebooks, size]
     scores: dict[int, dict[str, float]] = {}
     for index, item in validation_items(val_set, cfg.data, device):
@@ -210,17 +245,18 @@ def validate(
         waves = {"original": wave}
         for kbps in cfg.model.bandwidths:
             latent = model.quantizer.decode(codes[:, : cfg.model.codebooks_at(kbps)])
-            recon = waves[f"{kbps:g}kbps"] = model.decoder(latent)[..., : wave.shape[-1]]
-            for name, score in audio_scores(recon, wave, rate).items():
+            recon = model.decoder(latent)[..., : wave.shape[-1]]
+            waves[f"{kbps:g}kbps"] = recon
+            for name, score in audio_scores(recon, wave, sample_rate).items():
                 scores[index][f"{name}_{kbps:g}kbps"] = score
 
-        if index in shown_items(val_set, cfg.data):
-            images = {}
+        if samples and index in shown_items(val_set, cfg.data):
+            spectrograms = {}
             for name, audio in waves.items():
                 path = samples / f"{index}-{name}.wav"
-                media.write_audio(path, [audio[0].cpu().numpy()], rate, cfg.model.channels)
-                images[name] = log_power(mel_power(audio, rate))[0, 0].cpu().numpy()
-            plot_spectrograms(images, samples / f"{index}.png")
+                media.write_audio(path, [audio[0].cpu().numpy()], sample_rate, cfg.model.channels)
+                spectrograms[name] = log_power(mel_power(audio, sample_rate))[0, 0].cpu().numpy()
+            plot_spectrograms(spectrograms, samples / f"{index}.png")
     dist.all_reduce(used, dist.ReduceOp.MAX)
     return validation_means(scores) | {"val/codebook_usage": used.mean().item()}
 

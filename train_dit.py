@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -22,25 +22,40 @@ from lib.checkpoint import Checkpoints
 from lib.config import load_config
 from lib.datasets.base import (
     ResumableBatchSampler,
+    as_batch,
+    data_manifests,
     loader_options,
-    shown_items,
     to_device,
     validation_items,
 )
 from lib.datasets.dit import CaptionedClips, use_cache
-from lib.distributed import StopSignal, count_parameters, derive_seed, print0
+from lib.distributed import (
+    SampleRNG,
+    StopSignal,
+    count_parameters,
+    derive_seed,
+    print0,
+)
 from lib.errors import require, run_main
-from lib.metrics import MetricsLog, validation_means
-from lib.models.dit.diffusion import Objective, make_objective
+from lib.media.tensors import to_frames
+from lib.metrics import MetricsLog, print_scores, validation_means
+from lib.models.dit.diffusion import Diffusion, make_diffusion
 from lib.models.dit.encoders import Encoders
-from lib.models.dit.formats import init_stdit, portable
+from lib.models.dit.formats import describe_dit, export_dit, init_stdit
 from lib.models.dit.sampling import sample_latents
 from lib.models.dit.stdit import STDiT
-from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr, update_ema
+from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.schemas.dit import DiTConfig
-from lib.weights import full_state_dict, save_export
+from lib.weights import full_state_dict
 
 VAL_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the training timesteps
+
+
+def build_model(cfg: DiTConfig, encoders: Encoders, device: torch.device) -> STDiT:
+    torch.manual_seed(cfg.run.seed)
+    with torch.device(device):
+        model = STDiT(cfg.model, encoders.sizes)
+    return model
 
 
 def main() -> None:
@@ -54,17 +69,25 @@ def main() -> None:
     accumulation = cfg.data.gradient_accumulation_steps
     # Neighbouring ranks share clips, each taking some of the frames. Every rank's loss is a mean
     # over as many numbers, so averaging gradients over all ranks is right in any layout.
-    sp_size = cfg.parallel.sequence
+    sp_size = 1 if cfg.run.validate_only else cfg.parallel.sequence
     require(world_size % sp_size == 0, f"parallel.sequence must divide the {world_size} ranks")
-    data_rank = rank // sp_size
+    data_rank, sp_rank = divmod(rank, sp_size)
     data_ranks = world_size // sp_size
+    frames_per_rank = cfg.data.num_frames // sp_size
+    own_frames = slice(sp_rank * frames_per_rank, (sp_rank + 1) * frames_per_rank)
     global_batch = cfg.data.batch_size * accumulation * data_ranks
     folder = Path(cfg.data.train_output_dir)
 
     # Data
     encoders = Encoders(cfg, device, dtype)
-    train_set = CaptionedClips(cfg, "train", encoders, global_batch, (rank % sp_size, sp_size))
-    val_set = CaptionedClips(cfg, "val", encoders)
+    diffusion = make_diffusion(cfg.diffusion, device)
+    val_set = CaptionedClips(cfg, "val")
+    if cfg.run.validate_only:
+        model = build_model(cfg, encoders, device)
+        init_stdit(model, cfg)
+        with autocast:
+            return print_scores(validate(model.eval(), encoders, diffusion, val_set, cfg))
+    train_set = CaptionedClips(cfg, "train", global_batch, own_frames)
     sampler: DistributedSampler = DistributedSampler(
         train_set, data_ranks, data_rank, seed=cfg.run.seed, drop_last=True
     )
@@ -74,45 +97,66 @@ def main() -> None:
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Model and optimizer
-    objective = make_objective(cfg.diffusion, device)
-    torch.manual_seed(cfg.run.seed)
-    model = STDiT(cfg.model, encoders.sizes).to(device)
-    ema = deepcopy(model).requires_grad_(False)
+    model = build_model(cfg, encoders, device)
+    ema = deepcopy(model).eval().requires_grad_(False)
     if sp_size > 1:
         model.enable_sequence_parallel(dist.new_subgroups(sp_size)[0])
     if cfg.parallel.fsdp:
         shard(model, dtype, device)
         shard(ema, dtype, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, **adamw_options(cfg.optimizer))
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        trained, lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     print0(f"STDiT: {count_parameters(model)}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    inputs = data_manifests(train_set, val_set) | encoders.manifests
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
-    if start == 0 and (source := cfg.ckpt.init_from):
-        init_stdit(model, source, cfg.ckpt.init_may_differ)
+    if start == 0 and cfg.ckpt.init_from:
+        init_stdit(model, cfg)
         ema.load_state_dict(model.state_dict())
     if cfg.encoders.cache:
-        use_cache(cfg, train_set, val_set)
+        use_cache(cfg, train_set, val_set, encoders)
     ddp: nn.Module = model
     if not cfg.parallel.fsdp:
         ddp = DDP(model, **distributed.ddp_options(deterministic))
         ddp.broadcast_buffers = False  # they are constants
-    if cfg.run.compile:
+    if distributed.should_compile(cfg.run, device):
         for block in model.blocks:  # all alike, so one compilation serves them
             block.compile()
-
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer])
+
+    def whole_ema() -> STDiT:
+        """Not sharded, so that each rank can work through its own clips. A collective."""
+        if not cfg.parallel.fsdp:
+            return ema
+        whole = build_model(cfg, encoders, torch.device("meta")).eval().requires_grad_(False)
+        whole.load_state_dict(full_state_dict(ema.state_dict(), device), assign=True)
+        return whole
+
+    def validate_and_export(step: int) -> None:
+        samples = folder / "samples" / f"step-{step}"
+        whole = whole_ema()
+        with autocast:
+            scores = validate(whole, encoders, diffusion, val_set, cfg, samples)
+        checkpoints.update_best(step, scores["val/loss"])
+        if rank == 0:
+            export_dit(folder / "export", describe_dit(cfg, whole, encoders), device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state)
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
         torch.manual_seed(derive_seed(cfg.run.seed, step, data_rank))
-        lr = lr_at(step, cfg.optimizer)
-        set_lr(optimizer, lr)
+        schedule_lr(optimizer, step, cfg.optimizer)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
@@ -120,12 +164,18 @@ def main() -> None:
                 ddp.require_backward_grad_sync = micro_step == accumulation
             else:
                 ddp.set_requires_gradient_sync(micro_step == accumulation)  # type: ignore[operator]
-            latents, text = encoders.inputs(batch)  # [B, C, T, h, w], [B, tokens, channels]
-            timesteps = objective.timesteps(batch["quantile"])
-            noisy = objective.add_noise(latents, batch["noise"], timesteps)
+            mean, std = encoders.posterior(batch)  # [B, C, T, h, w]
+            text, mask = encoders.text(batch)  # [B, tokens, channels], [B, tokens]
+            # Ranks that share a clip draw alike, for all its frames, and keep their own.
+            rng = SampleRNG(batch["seed"], device)
+            latents = mean + std * rng.normal(*encoders.sizes.latent)[:, :, own_frames]
+            noise = rng.normal(*encoders.sizes.latent)[:, :, own_frames]
+            timesteps = diffusion.timesteps(rng.uniform())  # [B]
+            drop_caption = rng.uniform() < cfg.diffusion.caption_dropout  # [B]
+            noisy = diffusion.add_noise(latents, noise, timesteps)
             with autocast:
-                output = ddp(noisy, timesteps, text, batch["mask"], batch["dropped"])
-            losses = objective.losses(output, latents, batch["noise"], timesteps)
+                output = ddp(noisy, timesteps, text, mask, drop_caption)
+            losses = diffusion.losses(output, latents, noise, timesteps)
             scaler.scale(losses["loss"].mean() / accumulation).backward()
             log.add(**{name: values.mean() for name, values in losses.items()})
 
@@ -133,38 +183,27 @@ def main() -> None:
         grad_norm = nn.utils.clip_grad_norm_(trained, cfg.optimizer.max_grad_norm)
         if cfg.parallel.fsdp:
             grad_norm = grad_norm.full_tensor()  # type: ignore[attr-defined]
-        guard.allows_step(grad_norm)
-        scaler.step(optimizer)
+        if guard.allows_step(grad_norm):
+            scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
         update_ema(ema, model, step, cfg.ema_decay)
         log.add(grad_norm=grad_norm)
 
-        last = step == cfg.run.max_train_steps
-        validating = step % cfg.run.validation_steps == 0 or last
-        row: dict[str, float] = {}
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
-        if validating:
-            weights = full_state_dict(ema.state_dict())
-            with distributed.eager_mode(), autocast:
-                row |= validate(weights, objective, val_set, cfg, device, step)
-            checkpoints.update_best(step, row["val/loss"])
-            if rank == 0:
-                save_export(folder / "export", portable(cfg), weights)
-        log.write(step, row)
-        stopping = stop.should_stop()
-        if (
-            step % cfg.ckpt.save_ckpt_steps == 0
-            or step == checkpoints.best_step
-            or last
-            or stopping
-        ):
-            checkpoints.save(step)
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            checkpoints.save(step, describe_dit(cfg, whole_ema(), encoders).header())
         if stopping:
             break
+        if validating:
+            validate_and_export(step)
 
-    log.close()
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
     dist.destroy_process_group()
 
 
@@ -180,41 +219,41 @@ def shard(model: STDiT, dtype: torch.dtype, device: torch.device) -> None:
 
 
 @torch.no_grad()
+@distributed.eager_mode()
 def validate(
-    weights: dict[str, Tensor],
-    objective: Objective,
+    model: STDiT,
+    encoders: Encoders,
+    diffusion: Diffusion,
     val_set: CaptionedClips,
     cfg: DiTConfig,
-    device: torch.device,
-    step: int,
+    samples: Path | None = None,
 ) -> dict[str, float]:
-    """On a plain copy of the EMA, so that each rank works through its own clips and prompts."""
-    encoders = val_set.encoders
+    """The loss at fixed noise and timesteps, and a video for each prompt."""
+    device = encoders.device
+    timesteps = diffusion.timesteps(torch.tensor(VAL_QUANTILES, device=device))
+    drop_caption = torch.zeros(1, dtype=torch.bool, device=device)
     scores = {}
-    with torch.device("meta"):
-        model = STDiT(cfg.model, encoders.sizes)
-    model.load_state_dict(
-        {name: tensor.to(device) for name, tensor in weights.items()}, assign=True
-    )
     for index, item in validation_items(val_set, cfg.data, device):
-        batch = {name: tensor[None] for name, tensor in item.items()}
-        latents, text = encoders.inputs(batch)
+        batch = as_batch(item)
+        mean, std = encoders.posterior(batch)
+        text, mask = encoders.text(batch)
+        rng = SampleRNG(batch["seed"], device)
+        latents = mean + std * rng.normal_like(mean)
+        noise = rng.normal_like(latents)
         losses = []
-        dropped = torch.zeros_like(batch["dropped"])
-        for timestep in objective.timesteps(torch.tensor(VAL_QUANTILES, device=device)).split(1):
-            noisy = objective.add_noise(latents, batch["noise"], timestep)
-            output = model(noisy, timestep, text, batch["mask"], dropped)
-            losses.append(objective.losses(output, latents, batch["noise"], timestep)["loss"])
+        for timestep in timesteps.split(1):
+            noisy = diffusion.add_noise(latents, noise, timestep)
+            output = model(noisy, timestep, text, mask, drop_caption)
+            losses.append(diffusion.losses(output, latents, noise, timestep)["loss"])
         scores[index] = {"loss": torch.cat(losses).mean().item()}
 
-    samples = Path(cfg.data.train_output_dir, "samples", f"step-{step}")
-    prompts = cfg.sample.prompts or [val_set.captions[n] for n in shown_items(val_set, cfg.data)]
+    prompts = val_set.prompts()
     for index in range(dist.get_rank(), len(prompts), dist.get_world_size()):
-        latents = sample_latents(model, encoders, cfg, prompts[index], seed=index)
-        media.write_video(samples / f"{index}.mp4", encoders.decode(latents), cfg.sample.fps)
-        (samples / f"{index}.txt").write_text(prompts[index], encoding="utf-8")
-    if cfg.encoders.cache:
-        encoders.unload()
+        if samples:
+            text, mask = encoders.text(to_device(as_batch(val_set.text(prompts[index])), device))
+            frames = encoders.decode(sample_latents(model, cfg, text, mask, seed=index))
+            media.write_video(samples / f"{index}.mp4", to_frames(frames), cfg.sample.fps)
+            (samples / f"{index}.txt").write_text(prompts[index], encoding="utf-8")
     return validation_means(scores)
 
 

@@ -19,18 +19,38 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lib import distributed
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
-from lib.datasets.base import ResumableBatchSampler, loader_options, to_device, validation_items
-from lib.datasets.syncnet import TrainWindows, ValWindows
-from lib.distributed import StopSignal, count_parameters, derive_seed, prepare_model, print0
+from lib.datasets.base import (
+    ResumableBatchSampler,
+    as_batch,
+    data_manifests,
+    loader_options,
+    to_device,
+    validation_items,
+)
+from lib.datasets.syncnet import TrainWindows, ValWindows, use_cache
+from lib.distributed import (
+    StopSignal,
+    count_parameters,
+    derive_seed,
+    prepare_model,
+    print0,
+)
 from lib.errors import run_main
-from lib.metrics import MetricsLog
+from lib.metrics import MetricsLog, print_scores
+from lib.models.saved import init_weights, read_saved
+from lib.models.syncnet.formats import describe_syncnet, export_syncnet
 from lib.models.syncnet.inputs import FrameStacker
-from lib.models.syncnet.losses import contrastive, cosine_bce, sync_metrics
+from lib.models.syncnet.losses import contrastive, cosine_bce, plot_similarities, sync_metrics
 from lib.models.syncnet.model import build_syncnet
-from lib.optim import FiniteGuard, adamw_options, lr_at, set_lr
-from lib.plotting import plot_similarities
+from lib.optim import FiniteGuard, schedule_lr
 from lib.schemas.syncnet import SyncNetConfig
-from lib.weights import load_weights, read_weights, save_export
+
+
+def build_model(cfg: SyncNetConfig, stack_frames: FrameStacker, device: torch.device) -> nn.Module:
+    torch.manual_seed(cfg.run.seed)
+    with torch.device(device):
+        model = build_syncnet(cfg, stack_frames.shape)
+    return prepare_model(model, cfg.run, device)
 
 
 def main() -> None:
@@ -46,9 +66,15 @@ def main() -> None:
     folder = Path(cfg.data.train_output_dir)
 
     # Data. The batch size counts windows; an item is one clip's worth of them.
+    stack_frames = FrameStacker(cfg, device)
+    val_set = ValWindows(cfg.data)
+    if cfg.run.validate_only:
+        model = build_model(cfg, stack_frames, device)
+        init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+        with autocast:
+            return print_scores(validate(model, stack_frames, val_set, cfg, device))
     windows = cfg.data.windows_per_clip
     train_set = TrainWindows(cfg.data, cfg.loss.kind == "cosine_bce", global_batch // windows)
-    val_set = ValWindows(cfg.data)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size // windows, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
@@ -56,37 +82,52 @@ def main() -> None:
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Model and optimizer
-    stack_frames = FrameStacker(cfg, device)
-    torch.manual_seed(cfg.run.seed)
-    model = prepare_model(build_syncnet(cfg, stack_frames.shape), cfg.run, device)
-    optimizer = torch.optim.AdamW(model.parameters(), **adamw_options(cfg.optimizer))
+    model = build_model(cfg, stack_frames, device)
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     print0(f"SyncNet: {count_parameters(model)}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
-    checkpoints = Checkpoints(cfg, state, global_batch, len(train_set.paths))
+    inputs = data_manifests(train_set, val_set) | stack_frames.manifests
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
-    if start == 0 and (source := cfg.ckpt.init_from):
-        load_weights(model, read_weights(source), source, cfg.ckpt.init_may_differ)
+    if start == 0 and cfg.ckpt.init_from:
+        init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+    if cfg.data.latent_space:
+        with autocast:
+            use_cache(train_set, val_set, stack_frames.encode, stack_frames.vae_identity)
     ddp = DDP(model, **distributed.ddp_options(deterministic))
-    if cfg.run.compile:
+    if distributed.should_compile(cfg.run, device):
         ddp.compile()
-
     log = MetricsLog(cfg, start, global_batch, device)
-    guard = FiniteGuard(cfg.run.max_skipped_steps, [optimizer], model.buffers())
+
+    def validate_and_export(step: int) -> None:
+        samples = folder / "samples" / f"step-{step}"
+        with autocast:
+            scores = validate(model, stack_frames, val_set, cfg, device, samples)
+        checkpoints.update_best(step, -scores["val/accuracy"])
+        if rank == 0:
+            export_syncnet(folder / "export", describe_syncnet(cfg, model, stack_frames), device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state, model.buffers())
     stream = log.timed(loader)
     stop = StopSignal()
     for step in range(start + 1, cfg.run.max_train_steps + 1):
         torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
-        lr = lr_at(step, cfg.optimizer)
-        set_lr(optimizer, lr)
+        schedule_lr(optimizer, step, cfg.optimizer)
 
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
             ddp.require_backward_grad_sync = micro_step == accumulation
             with autocast:
-                frames = stack_frames(batch["frames"], batch["windows"])  # [B, F x C, H, W]
+                frames = stack_frames(batch)  # [B, F x C, H, W]
                 visual, audio = ddp(frames, batch["mels"].flatten(0, 1))  # [B, width] each
             if cfg.loss.kind == "contrastive":
                 loss = contrastive(visual, audio, windows, cfg.loss)
@@ -97,61 +138,51 @@ def main() -> None:
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.optimizer.max_grad_norm)
-        guard.allows_step(grad_norm)
-        scaler.step(optimizer)
+        if guard.allows_step(grad_norm):
+            scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
         log.add(grad_norm=grad_norm)
 
-        last = step == cfg.run.max_train_steps
-        validating = step % cfg.run.validation_steps == 0 or last
-        row: dict[str, float] = {}
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
         if step % cfg.run.log_steps == 0 or validating:
-            row |= log.reduce(step) | guard.report() | {"train/lr": lr}
-        if validating:
-            with distributed.eager_mode(), autocast:
-                row |= validate(model, stack_frames, val_set, cfg, device, step)
-            checkpoints.update_best(step, -row["val/accuracy"])
-            if rank == 0:
-                save_export(folder / "export", cfg, model.state_dict())
-        log.write(step, row)
-        stopping = stop.should_stop()
-        if (
-            step % cfg.ckpt.save_ckpt_steps == 0
-            or step == checkpoints.best_step
-            or last
-            or stopping
-        ):
-            checkpoints.save(step)
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            checkpoints.save(step, describe_syncnet(cfg, model, stack_frames).header())
         if stopping:
             break
+        if validating:
+            validate_and_export(step)
 
-    log.close()
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
     dist.destroy_process_group()
 
 
 @torch.no_grad()
+@distributed.eager_mode()
 def validate(
     model: nn.Module,
     stack_frames: FrameStacker,
     val_set: ValWindows,
     cfg: SyncNetConfig,
     device: torch.device,
-    step: int,
+    samples: Path | None = None,
 ) -> dict[str, float]:
-    """Scores every image window of each clip against every audio window of that clip."""
+    """Scores every video window of each clip against every audio window of that clip."""
     distributed.broadcast_buffers(model)
     model.eval()
     cosines = {}
     for index, clip in validation_items(val_set, cfg.data, device):
-        frames = stack_frames(clip["frames"][None], clip["windows"][None])
-        visual, audio = model(frames, clip["mels"])
-        cosines[index] = visual.cpu().numpy() @ audio.cpu().numpy().T  # [image, audio]
+        visual, audio = model(stack_frames(as_batch(clip)), clip["mels"])
+        cosines[index] = visual.cpu().numpy() @ audio.cpu().numpy().T  # [video, audio]
     model.train()
 
     clips = distributed.gather_by_index(cosines)
-    if dist.get_rank() == 0:
-        plot_similarities(clips[:4], Path(cfg.data.train_output_dir, "samples", f"step-{step}.png"))
+    if samples and dist.get_rank() == 0:
+        plot_similarities(clips[:4], samples.with_suffix(".png"))
     return sync_metrics(clips)
 
 

@@ -1,10 +1,14 @@
 """A run's checkpoints: resuming, saving and pruning."""
 
 import fcntl
+import json
 import math
 import os
 import re
+import shutil
+import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +16,49 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .config import FREE, to_yaml, walk
-from .distributed import gather, print0
-from .errors import BadFile, UserError, require
-from .files import atomic_file
+from .config import read_settings, to_yaml
+from .distributed import gather, on_rank0, print0
+from .errors import BadFile, UserError, check_version, require
+from .experiment import VALIDATION_DATA, Experiment, check_bound_keys
+from .files import atomic_file, read_json, read_text
+from .manifest import Manifest
+from .metrics import is_validated, read_metrics
+from .optim import load_optimizer
 from .schemas.common import Config
-from .weights import full_state_dict, is_sharded, load_weights, read_file, shard_like
+from .weights import full_state_dict, is_sharded, load_weights, read_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ERRORS_FILE = "checkpoints/validation_errors.json"  # a checkpoint is saved before its validation
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"checkpoint-{step}.pt"
+
+
+def saved_steps(run: Path) -> list[int]:
+    names = (path.name for path in run.glob("checkpoints/*.pt"))
+    return sorted(int(m[1]) for name in names if (m := re.fullmatch(r"checkpoint-(\d+)\.pt", name)))
+
+
+def newest_checkpoint(run: Path) -> Path | None:
+    """The newest that is whole."""
+    for step in reversed(steps := saved_steps(run)):
+        try:
+            read_file(checkpoint_path(run, step))
+            return checkpoint_path(run, step)
+        except BadFile as error:
+            print0(f"Passing over {error}")
+    require(not steps, f"no checkpoint in {run} can be read; use a new folder")
+    return None
+
+
+def validation_errors(run: Path, saved: dict[str, Any]) -> dict[int, float]:
+    """The main metric of the run's checkpoints, up to the step of the checkpoint `saved`."""
+    errors = dict([saved["best"]]) if "best" in saved else dict(saved.get("errors", {}))
+    if (run / ERRORS_FILE).exists():
+        errors = {int(step): error for step, error in read_json(run / ERRORS_FILE).items()}
+    steps = [step for step in saved_steps(run) if step <= saved["global_step"]]
+    return {step: errors[step] for step in steps if step in errors}
 
 
 def steps_to_keep(steps: Collection[int], last: int, tier_base: int, interval: int) -> set[int]:
@@ -35,168 +74,217 @@ def steps_to_keep(steps: Collection[int], last: int, tier_base: int, interval: i
     return keep
 
 
-def _experiment(cfg: Config, global_batch: int, train_files: int) -> dict[str, Any]:
-    """What must not change within one run folder."""
-    keys = {key: value for key, value, notes in walk(cfg) if FREE not in notes}
-    for key in keys:
-        if key.endswith(("_data_dir", "_fileslist")):
-            keys[key] = [os.path.normpath(path) for path in keys[key]]
-    batch = "the global batch (data.batch_size x data.gradient_accumulation_steps x ranks)"
-    return keys | {batch: global_batch, "the number of training files": train_files}
-
-
 def _check_replicas(name: str, module: nn.Module) -> None:
     sums = [p.detach().double().sum() for p in module.parameters() if not is_sharded(p)]
     if sums and len({repr(part) for part in gather(torch.stack(sums).tolist())}) > 1:
         raise RuntimeError(f"the ranks hold different parameters in {name!r}; nothing was saved")
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], path: Path) -> None:
-    """The moments are the checkpoint's; betas and decay stay the config's."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if len(parameters) != sum(len(group["params"]) for group in saved["param_groups"]):
-        raise BadFile(path, "trained other parameters; for its weights alone use ckpt.init_from")
-    moments = {
-        index: {name: shard_like(tensor, parameters[index]) for name, tensor in state.items()}
-        for index, state in saved["state"].items()
-    }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-
-
 class Checkpoints:
     """`state` names all that is saved; each value has state_dict() and load_state_dict()."""
 
     def __init__(
-        self, cfg: Config, state: Mapping[str, Any], global_batch: int, train_files: int
+        self,
+        cfg: Config,
+        state: Mapping[str, Any],
+        global_batch: int,
+        inputs: Mapping[str, Manifest],
     ) -> None:
         self.cfg = cfg
         self.state = state
-        self.run_folder = Path(cfg.data.train_output_dir)
-        self.experiment = _experiment(cfg, global_batch, train_files)
-        self.written: list[int] = []  # only these are ever deleted
-        self.best_step = 0
-        self.best_error = math.inf
-        if dist.get_rank() == 0:
-            self._lock_folder()
-        dist.barrier()
+        self.folder = Path(cfg.data.train_output_dir)
+        self.experiment = Experiment(cfg, global_batch, inputs)
+        self.origins = {key: getattr(cfg.ckpt, key) for key in ("init_from", "resume_ckpt_path")}
+        self.written: set[int] = set()  # only these are ever deleted
+        self.errors: dict[int, float] = {}
+        self.writer = ThreadPoolExecutor(1)  # Python waits for it at exit, after an error too
+        self.writing: Future = self.writer.submit(lambda: None)
+        on_rank0(self._lock_folder)
 
     def _lock_folder(self) -> None:
-        (self.run_folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-        self.lock = os.open(self.run_folder / ".lock", os.O_CREAT | os.O_WRONLY, 0o666)
+        (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        self.lock = os.open(self.folder / ".lock", os.O_CREAT | os.O_WRONLY, 0o666)
         try:
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with this process
         except (BlockingIOError, PermissionError):
-            raise UserError(f"another job is training in {self.run_folder}") from None
+            raise UserError(f"another job is training in {self.folder}") from None
         except OSError as error:  # some cluster file systems have no locks
-            print0(
-                f"{self.run_folder} cannot be locked ({error.strerror}); start no second job in it"
-            )
-        for leftover in self.run_folder.glob("checkpoints/.partial-*.pt"):
+            print0(f"{self.folder} cannot be locked ({error.strerror}); start no second job in it")
+        for leftover in self.folder.glob("checkpoints/.partial-*"):
             leftover.unlink()
-
-    def _path(self, step: int) -> Path:
-        return self.run_folder / "checkpoints" / f"checkpoint-{step}.pt"
-
-    def _newest_whole(self) -> tuple[Path, dict[str, Any]] | None:
-        names = os.listdir(self.run_folder / "checkpoints")
-        steps = [int(m[1]) for name in names if (m := re.fullmatch(r"checkpoint-(\d+)\.pt", name))]
-        for step in sorted(steps, reverse=True):
-            try:
-                return self._path(step), read_file(self._path(step))
-            except BadFile as error:
-                print0(f"Passing over {error}")
-        require(not steps, f"no checkpoint in {self.run_folder} can be read; use a new folder")
-        return None
 
     def resume(self) -> int:
         """Loads the newest whole checkpoint here, else ckpt.resume_ckpt_path. Gives its step."""
         step = 0
-        if newest := self._newest_whole():
-            path, saved = newest
-            self._check_same_experiment(saved.get("experiment", {}))
-            step = self._load(path, saved)
-            self.written = saved.get("written", [])
-            self.best_step, self.best_error = saved.get("best", (0, math.inf))
-        elif other := self.cfg.ckpt.resume_ckpt_path:
-            step = self._load(Path(other), read_file(other))
-        if len(set(gather(step))) > 1:
-            raise UserError(
-                f"the ranks see different checkpoints; {self.run_folder} must be shared"
+        if newest := on_rank0(lambda: newest_checkpoint(self.folder)):
+            step = self._continue(newest)
+        else:
+            rows = read_metrics(self.folder / "metrics.jsonl")
+            require(
+                not (self.folder / "export").exists() and not any(map(is_validated, rows)),
+                f"{self.folder} holds a run's results and none of its checkpoints. Put one back, "
+                "or set a new data.train_output_dir",
             )
-        if dist.get_rank() == 0:
-            with atomic_file(self.run_folder / "config.yaml") as temporary:
-                temporary.write_text(to_yaml(self.cfg), encoding="utf-8")
+            if self.cfg.ckpt.resume_ckpt_path:
+                step = self._load_given()
+        on_rank0(self._write_settings)
         return step
 
-    def _check_same_experiment(self, saved: dict[str, Any]) -> None:
-        changes = [
-            f"\n  {key}: {saved[key]} then, {value} now"
-            for key, value in self.experiment.items()
-            if saved.get(key, value) != value
+    def _write_settings(self) -> None:
+        with atomic_file(self.folder / "config.yaml") as temporary:
+            temporary.write_text(to_yaml(self.cfg), encoding="utf-8")
+        for manifest in self.experiment.inputs.values():
+            manifest.write(self.folder / "inputs")
+        self._write_errors()
+
+    def _continue(self, newest: Path) -> int:
+        require(all(gather(newest.exists())), f"all ranks must share {self.folder}")
+        saved = read_file(newest, verify=False)
+        check_version(newest, saved.get("format_version", 0), FORMAT_VERSION)
+        self.experiment.check_settings(saved)
+        changed = self.experiment.check_inputs(saved, newest, data_too=True)
+
+        before = saved.get("origins") or self._origins_in_config()
+        anew = [
+            key
+            for key, path in self.origins.items()
+            if path
+            and os.path.realpath(path) != os.path.realpath(before[key] or os.devnull)
+            and path != before[key]
         ]
         require(
-            not changes,
-            f"{self.run_folder} holds another experiment:{''.join(changes)}\n"
-            "Undo the change, or set a new data.train_output_dir. From there, "
-            "ckpt.resume_ckpt_path continues a checkpoint and ckpt.init_from takes its weights.",
+            "init_from" not in anew,
+            f"the run in {self.folder} did not start from ckpt.init_from="
+            f"{self.origins['init_from']}. Leave that out, or set a new data.train_output_dir",
         )
+        self.origins["init_from"] = before["init_from"]
+        step = self._load_given() if anew else self._load(newest, saved)
+        if anew:
+            on_rank0(lambda: self._roll_back(step))
+        self.written = {n for n in saved.get("written", []) if n <= step}
+        if VALIDATION_DATA not in changed:  # or the scores no longer compare
+            self.errors = validation_errors(self.folder, saved | {"global_step": step})
+        return step
+
+    def _origins_in_config(self) -> dict[str, str]:
+        """For a checkpoint that does not record them."""
+        path = self.folder / "config.yaml"
+        settings = read_settings(read_text(path)) if path.exists() else {}
+        return {key: settings.get(f"ckpt.{key}", now) for key, now in self.origins.items()}
+
+    def _roll_back(self, step: int) -> None:
+        """Sets aside all that came after ckpt.resume_ckpt_path, and makes that the newest."""
+        given = Path(self.cfg.ckpt.resume_ckpt_path)
+        own = checkpoint_path(self.folder, step)
+        foreign = not (own.exists() and own.samefile(given))
+        later = [n for n in saved_steps(self.folder) if n > step or (n == step and foreign)]
+        aside = self.folder / "rolled-back" / time.strftime("%Y-%m-%d-%H%M%S")
+        if later:
+            ignored = shutil.ignore_patterns("versions")
+            (aside / "checkpoints").mkdir(parents=True)
+            for name in ("config.yaml", "metrics.jsonl", ERRORS_FILE):
+                if (self.folder / name).exists():
+                    shutil.copy(self.folder / name, aside / name)
+            if (self.folder / "export").exists():
+                shutil.copytree(self.folder / "export", aside / "export", ignore=ignored)
+            print0(f"Rolling back to step {step}; what came after it is in {aside}")
+        with open(given, "rb") as source:
+            for n in later:
+                checkpoint_path(self.folder, n).rename(checkpoint_path(aside, n))
+            if foreign:
+                with atomic_file(own) as temporary, open(temporary, "wb") as target:
+                    shutil.copyfileobj(source, target)
+
+    def _load_given(self) -> int:
+        path = Path(self.cfg.ckpt.resume_ckpt_path)
+        saved = read_file(path)
+        check_version(path, saved.get("format_version", 0), FORMAT_VERSION)
+        self.experiment.check_inputs(saved, path.absolute(), data_too=False)
+        return self._load(path, saved)
 
     def _load(self, path: Path, saved: dict[str, Any]) -> int:
-        if saved.get("format_version", 0) > FORMAT_VERSION:
-            raise BadFile(path, "was written by a newer Quintet")
         if not {"state_dict", "global_step"} <= saved.keys():
             raise BadFile(path, "holds no training state; for weights alone use ckpt.init_from")
+        if "experiment" in saved:
+            check_bound_keys(self.cfg, to_yaml(saved["experiment"]), path)
         for name, part in self.state.items():
             if name not in saved:
                 print0(f"{path} holds no {name}, which starts afresh")
             elif isinstance(part, nn.Module):
-                load_weights(part, saved[name], str(path))
+                load_weights(part, saved[name], path)
             elif isinstance(part, torch.optim.Optimizer):
-                _load_optimizer(part, saved[name], path)
+                load_optimizer(part, saved[name], path)
             elif saved[name]:  # a disabled GradScaler saves nothing
-                part.load_state_dict(saved[name])
+                part.load_state_dict(full_state_dict(saved[name], torch.device("cpu")))
         step = int(saved["global_step"])
-        last = self.cfg.run.max_train_steps
-        done = f"; run.max_train_steps is {last}, so there is nothing to do" if step >= last else ""
-        print0(f"Resuming from {path} at step {step}{done}")
+        print0(f"Resuming from {path} at step {step} of {self.cfg.run.max_train_steps}")
         return step
 
-    def update_best(self, step: int, error: float) -> None:
-        """The main validation metric, turned so that lower is better."""
-        if error < self.best_error:
-            self.best_step = step
-            self.best_error = error
+    @property
+    def best_step(self) -> int | None:
+        return min(self.errors, key=self.errors.__getitem__, default=None)
 
-    def save(self, step: int) -> None:
-        """A collective."""
+    @property
+    def failed(self) -> bool:
+        """Whether the last save went wrong; the next call of `save` or `wait` then says how."""
+        return self.writing.done() and self.writing.exception() is not None
+
+    def wait(self) -> None:
+        """Until the last save is on disk. A collective."""
+        on_rank0(self.writing.result)
+
+    def save(self, step: int, inference: dict[str, Any] | None = None) -> None:
+        """Copies the state to the host, and writes it while training goes on. A collective."""
+        self.wait()
+        parts = {}
         for name, part in self.state.items():
+            parts[name] = part.state_dict()
             if isinstance(part, nn.Module):
                 _check_replicas(name, part)
-        ckpt = self.cfg.ckpt
-        steps = {*self.written, step}
-        keep = steps_to_keep(steps, ckpt.keep_last, ckpt.keep_tier_base, ckpt.save_ckpt_steps)
-        self.written = sorted(keep | (steps & {self.best_step}))
-        parts = {name: part.state_dict() for name, part in self.state.items()}
-        content = full_state_dict(parts, keep=dist.get_rank() == 0) | {
+            elif isinstance(part, torch.optim.Optimizer):
+                parts[name]["kind"] = type(part).__name__
+        self.written.add(step)
+        content = full_state_dict(parts, None if dist.get_rank() else torch.device("cpu")) | {
             "format_version": FORMAT_VERSION,
             "global_step": step,
-            "experiment": self.experiment,
-            "best": (self.best_step, self.best_error),
-            "written": self.written,
+            "experiment": self.experiment.settings,
+            "inputs": self.experiment.digests,
+            "origins": self.origins,
+            "errors": dict(self.errors),
+            "written": sorted(self.written),
+            "inference": inference,
         }
         if dist.get_rank() == 0:
-            self._write(content, self._path(step))
-            for old in steps.difference(self.written):
-                self._path(old).unlink(missing_ok=True)
-        dist.barrier()
+            self.writing = self.writer.submit(self._write, content, step)
 
-    @staticmethod
-    def _write(content: dict[str, Any], path: Path) -> None:
+    def _write(self, content: dict[str, Any], step: int) -> None:
+        path = checkpoint_path(self.folder, step)
         try:
             with atomic_file(path) as temporary, open(temporary, "wb") as file:
                 torch.save(content, file)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ or error  # torch hides a full disk behind its own error
-            raise UserError(
-                f"cannot save {path} ({cause}); earlier checkpoints are intact"
-            ) from None
+            message = f"cannot save {path} ({cause}); earlier checkpoints are intact"
+            raise UserError(message) from None
+        self._prune()
+
+    def _prune(self) -> None:
+        ckpt = self.cfg.ckpt
+        steps = self.written.intersection(saved_steps(self.folder))
+        keep = steps_to_keep(steps, ckpt.keep_last, ckpt.keep_tier_base, ckpt.save_ckpt_steps)
+        self.written = keep | (steps & {self.best_step})
+        for step in steps - self.written:
+            checkpoint_path(self.folder, step).unlink(missing_ok=True)
+
+    def _write_errors(self) -> None:
+        with atomic_file(self.folder / ERRORS_FILE) as temporary:
+            temporary.write_text(json.dumps(self.errors))
+
+    def update_best(self, step: int, error: float) -> None:
+        """`error` is the main validation metric, turned so that lower is better. A collective."""
+        self.wait()
+        if math.isfinite(error):
+            self.errors[step] = error
+        if dist.get_rank() == 0:
+            self._write_errors()
+            self._prune()

@@ -1,13 +1,14 @@
 """Loading a YAML file and key=value overrides into a checked, typed config."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 from omegaconf import OmegaConf
@@ -25,10 +26,11 @@ class Rule:
 
     holds: Callable[[Any], bool]
     must_be: str
+    any_case: bool = False
 
 
 def one_of(*choices: str) -> Rule:
-    return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+    return Rule(lambda value: value in choices, f"one of {', '.join(choices)}", any_case=True)
 
 
 POSITIVE = Rule(lambda value: value > 0, "above 0")
@@ -39,6 +41,8 @@ Positive = Annotated[float, POSITIVE]
 Weight = Annotated[float, NOT_NEGATIVE]
 Share = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 FREE = "free"  # in a key's annotation: a resumed run may change it
+BOUND = "bound"  # in a key's annotation: trained weights depend on it, and no shape shows that
+TRAINING_SECTIONS = ("optimizer.", "loss.", "ckpt.", "discriminator.", "balancer.", "quantizer.")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -49,8 +53,7 @@ class _TextLoader(yaml.SafeLoader):
         for key in keys:
             if keys.count(key) > 1:
                 raise yaml.YAMLError(f"{key} is given twice")
-        mapping = super().construct_mapping(node, deep)
-        return {key: value for key, value in mapping.items() if value is not None}
+        return super().construct_mapping(node, deep)
 
 
 for _kind in ("bool", "int", "float", "timestamp"):
@@ -66,38 +69,50 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _from_home(value: Any) -> Any:
-    """A shell leaves the ~ in key=~/folder alone, and so does YAML."""
-    if isinstance(value, list):
-        return [_from_home(item) for item in value]
-    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
-
-
-def _hint(schema: Any, key: str) -> Any:
-    """The type of a dotted key."""
+def _hint(schema: Any, key: str) -> tuple[Any, list[Rule]]:
+    """The type of a dotted key, and its rules."""
     for name in key.split("."):
-        hints = get_type_hints(schema) if dataclasses.is_dataclass(schema) else {}
+        section = schema if dataclasses.is_dataclass(schema) else object
+        hints = get_type_hints(section)
         if name not in hints:
             close = difflib.get_close_matches(name, hints, n=1)
             raise UserError(f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))
         schema = hints[name]
-    return schema
+    notes = getattr(get_type_hints(section, include_extras=True)[name], "__metadata__", ())
+    return schema, [note for note in notes if isinstance(note, Rule)]
 
 
-def _flatten(schema: type, values: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if dataclasses.is_dataclass(_hint(schema, key)):
-            require(isinstance(value, dict), f"{key} is a section of keys, not a value")
-            yield from _flatten(schema, value, f"{key}.")
-        else:
-            yield key, value
+def _as_meant(value: Any, hint: Any, rules: list[Rule]) -> Any:
+    """Takes one item for a list, 1e5 for a whole number, a choice in any case, and ~ for home."""
+    if get_origin(hint) is list:
+        items = value if isinstance(value, list) else [] if value in (None, "") else [value]
+        return [_as_meant(item, get_args(hint)[0], rules) for item in items]
+    if hint is str and value is None:
+        return ""
+    if not isinstance(value, str):
+        return value
+    if hint is int and not value.isdecimal():
+        with contextlib.suppress(ValueError):
+            return int(float(value)) if float(value).is_integer() else value
+    if any(rule.any_case for rule in rules):
+        return value.lower()
+    return os.path.expanduser(value) if value.startswith("~/") else value
+
+
+def read_settings(text: str) -> dict[str, Any]:
+    """YAML as dotted keys, with its scalars left as text."""
+    values = yaml.load(text, _TextLoader)
+    if not isinstance(values, dict):
+        raise yaml.YAMLError("it holds no config keys")
+    while section := next((key for key in values if isinstance(values[key], dict)), None):
+        values |= {f"{section}.{key}": value for key, value in values.pop(section).items()}
+    return values
 
 
 def _parse_override(schema: type, override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals, f"{override} is not of the form key=value")
-    if get_origin(_hint(schema, key)) is list and text.startswith("["):
+    if get_origin(_hint(schema, key)[0]) is list and text.startswith("["):
         try:
             return key, _literal(yaml.load(text, _TextLoader))
         except yaml.YAMLError:
@@ -115,33 +130,53 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, tuple]]:
             yield prefix + name, value, getattr(hint, "__metadata__", ())
 
 
+def _build(schema: type, settings: dict[str, Any]) -> Any:
+    merged = OmegaConf.structured(schema)
+    try:
+        for key, value in settings.items():
+            hint, rules = _hint(schema, key)
+            if dataclasses.is_dataclass(hint):
+                require(value is None, f"{key} is a section of keys, not a value")
+                continue
+            require(value is not None or hint not in (int, float, bool), f"{key} has no value")
+            OmegaConf.update(merged, key, _as_meant(value, hint, rules))
+        config = OmegaConf.to_object(merged)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from None
+    for key, value, notes in walk(config):
+        items = value if isinstance(value, list) else [value]
+        for rule in (note for note in notes if isinstance(note, Rule)):
+            require(all(map(rule.holds, items)), f"{key} must be {rule.must_be}, not {value!r}")
+    return config
+
+
 def read_config(schema: type[Schema], path: Path | str, overrides: Sequence[str] = ()) -> Schema:
     try:
-        values = yaml.load(read_text(path), _TextLoader)
+        settings = read_settings(read_text(path))
     except yaml.YAMLError as error:
         raise BadFile(path, f"is not valid YAML: {error}") from None
-    require(isinstance(values, dict), f"{path} holds no config keys")
-
-    merged = OmegaConf.structured(schema)
-    settings = [*_flatten(schema, values), *(_parse_override(schema, text) for text in overrides)]
-    for key, value in settings:
-        if get_origin(_hint(schema, key)) is list and not isinstance(value, list):
-            value = [value] if value else []
-        try:
-            OmegaConf.update(merged, key, _from_home(value))
-        except OmegaConfBaseException as error:
-            raise UserError(f"{key}: {str(error).splitlines()[0]}") from None
-    try:
-        config: Any = OmegaConf.to_object(merged)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-
-    for key, value, notes in walk(config):
-        for rule in (note for note in notes if isinstance(note, Rule)):
-            items = value if isinstance(value, list) else [value]
-            require(all(map(rule.holds, items)), f"{key} must be {rule.must_be}, not {value!r}")
+    given = dict(_parse_override(schema, override) for override in overrides)
+    for key in (key for key in given if key.endswith("_data_dir") and given[key]):
+        list_key = key.replace("_data_dir", "_fileslist")
+        require(not given.get(list_key), f"give {key} or {list_key}, not both")
+        settings.pop(list_key, None)  # the file's list would outrank the folder
+    config = _build(schema, settings | given)
     config.check()
     return config
+
+
+def inference_config(schema: type[Schema], text: str) -> Schema:
+    """A saved config, less what only training reads and the keys that an experiment added."""
+    known = {key for key, _, _ in walk(schema()) if not key.startswith(TRAINING_SECTIONS)}
+    return _build(schema, {k: v for k, v in read_settings(text).items() if k in known})
+
+
+class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    pass
+
+
+def make_parser(docstring: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=docstring, formatter_class=_Help)
 
 
 def load_config(schema: type[Schema], docstring: str | None) -> Schema:
@@ -154,13 +189,5 @@ def load_config(schema: type[Schema], docstring: str | None) -> Schema:
 
 
 def to_yaml(config: Any) -> str:
-    values = _literal(dataclasses.asdict(config))
+    values = _literal(config if isinstance(config, dict) else dataclasses.asdict(config))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
-    pass
-
-
-def make_parser(docstring: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(description=docstring, formatter_class=_Help)

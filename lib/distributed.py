@@ -1,19 +1,23 @@
-"""Devices, collectives and seeds."""
+"""Devices, collectives, seeds, and stopping all ranks together."""
 
 import hashlib
 import os
 import secrets
+import shutil
 import signal
+import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .errors import require
+from .errors import UserError, require
 from .schemas.common import RunConfig
 
 T = TypeVar("T")
@@ -65,8 +69,15 @@ def restart_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     return dist.PrefixStore(attempt, store)
 
 
+def auto_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float16
+
+
 def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, bool]:
-    """Sets torch's switches. Returns the dtype to autocast to, and whether the run is exact."""
+    """Sets torch's switches. Returns the dtype to autocast to, and whether to be deterministic."""
     deterministic = device.type == "cpu" if run.deterministic is None else run.deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -77,11 +88,9 @@ def set_numerics(run: RunConfig, device: torch.device) -> tuple[torch.dtype, boo
         return torch.float32, deterministic
     torch.backends.cuda.matmul.allow_tf32 = True
     if run.dtype == "auto":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float16, deterministic
-    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[
-        run.dtype
-    ], deterministic
+        return auto_dtype(device), deterministic
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+    return dtypes[run.dtype], deterministic
 
 
 def ddp_options(deterministic: bool) -> dict[str, Any]:
@@ -164,9 +173,9 @@ class StopSignal:
     def _receive(self, *_: object) -> None:
         self.received = True
 
-    def should_stop(self) -> bool:
-        """A collective, on the CPU: all ranks must call it once a step."""
-        votes = torch.tensor(int(self.received))
+    def should_stop(self, failed: bool = False) -> bool:
+        """Whether any rank was signalled or has failed. A collective on the CPU, once a step."""
+        votes = torch.tensor(int(self.received or failed))
         dist.all_reduce(votes)
         return bool(votes)
 
@@ -175,3 +184,54 @@ def ignore_stop_signals(_worker_id: int) -> None:
     """torchrun signals the loader workers too, and a dead worker would end its rank unsaved."""
     for signum in SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
+
+
+def on_rank0(function: Callable[[], T]) -> T:
+    """Gives every rank the result, or the user's error, of a call on rank 0. A collective."""
+    result: Any
+    try:
+        result = function() if dist.get_rank() == 0 else None
+    except (UserError, OSError) as error:
+        result = UserError(str(error))
+    first: Any = gather(result)[0]
+    if isinstance(first, UserError):
+        raise first
+    return first
+
+
+def should_compile(run: RunConfig, device: torch.device) -> bool:
+    """run.compile, if every rank has what torch.compile builds with. A collective."""
+    if not run.compile:
+        return False
+    variable, *compilers = ("CC", "gcc", "clang") if device.type == "cuda" else ("CXX", "g++")
+    names = [os.environ[variable]] if variable in os.environ else compilers
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
+    able = all(gather(any(map(shutil.which, names)) and headers.exists()))
+    if not able:
+        print0(f"Running eagerly: run.compile needs a compiler ({names[0]}) and Python's headers")
+    return able
+
+
+class SampleRNG:
+    """A stream of random numbers for each sample, so that any number of ranks draws alike."""
+
+    def __init__(self, seeds: Tensor, device: torch.device) -> None:
+        # The second number sets these streams apart from those that loaded the samples.
+        self.streams = [np.random.default_rng([seed, 1]) for seed in seeds.flatten().tolist()]
+        self.device = device
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(values).float()
+        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
+        return pinned.to(self.device, non_blocking=True)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """[B, *shape], strictly between 0 and 1."""
+        return self._to_device(np.stack([s.uniform(1e-6, 1 - 1e-6, shape) for s in self.streams]))
+
+    def normal(self, *shape: int) -> Tensor:
+        """[B, *shape]"""
+        return self._to_device(np.stack([s.standard_normal(shape, "f4") for s in self.streams]))
+
+    def normal_like(self, batch: Tensor) -> Tensor:
+        return self.normal(*batch.shape[1:])

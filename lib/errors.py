@@ -36,8 +36,7 @@ def run_main(main: Callable[[], None]) -> None:
             # Rank 0 has usually met the same error; torchrun then ends this rank unheard.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(5)
-        # From a loader worker, the message comes at the end of that worker's traceback.
-        sys.exit(f"error: {str(error).rpartition('lib.errors.UserError: ')[2].strip()}")
+        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
@@ -10,14 +11,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from .errors import BadFile, UserError
+
+ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path | str) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadFile(path, "is not UTF-8 text; save it as UTF-8") from None
+    """As editors, Excel and PowerShell save it."""
+    match = charset_normalizer.from_path(
+        path, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise BadFile(path, "is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", str(match))
 
 
 def read_json(path: Path | str) -> Any:
@@ -34,12 +42,11 @@ def find_files(folder: Path | str, suffixes: Collection[str]) -> list[str]:
     found = []
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".") and os.path.realpath(f"{parent}/{name}") not in visited
-        )
+        if (real := os.path.realpath(parent)) in visited:  # reached again through a link
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [
             os.path.join(parent, name)
             for name in names

@@ -1,5 +1,6 @@
 """A run's log: metrics.jsonl, TensorBoard, the loss charts and the progress bar."""
 
+import contextlib
 import json
 import math
 import resource
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from .distributed import gather, gather_by_index
+from .distributed import gather, gather_by_index, print0
 from .errors import UserError
 from .files import atomic_file
 from .plotting import plot_metrics
@@ -24,8 +25,25 @@ from .schemas.common import Config
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    # A kill can leave the last line unfinished.
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # blank, or cut by a kill
+            rows.append(json.loads(line))
+    return rows
+
+
+def is_validated(row: dict[str, Any]) -> bool:
+    return any(name.startswith("val/") for name in row)
+
+
+def _strict(row: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}
+
+
+def print_scores(scores: dict[str, float]) -> None:
+    """How a job with run.validate_only ends."""
+    print0(json.dumps(_strict(scores)))
+    dist.destroy_process_group()
 
 
 def validation_means(scores: dict[int, dict[str, float]]) -> dict[str, float]:
@@ -68,21 +86,29 @@ class MetricsLog:
         self.folder = Path(cfg.data.train_output_dir)
         self.path = self.folder / "metrics.jsonl"
         self.global_batch = global_batch
+        self.accumulation = cfg.data.gradient_accumulation_steps
         self.device = device
         self.writes = dist.get_rank() == 0
+        rows = []
         if self.writes:
             from torch.utils.tensorboard import SummaryWriter
 
             # Steps after the checkpoint will be run, and logged, again.
             rows = [row for row in read_metrics(self.path) if row["step"] <= start]
-            with atomic_file(self.path) as temporary:
-                temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            self._rewrite(rows)
             self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=start + 1)
-        self.wandb = _start_wandb(cfg) if self.writes and cfg.run.wandb_project else None
         last = cfg.run.max_train_steps
+        due = bool(rows) and (start % cfg.run.validation_steps == 0 or start == last)
+        done = any(row["step"] == start and is_validated(row) for row in rows)
+        self.owes_validation = gather(due and not done)[0]  # the last job ended after its save
+        self.wandb = _start_wandb(cfg) if self.writes and cfg.run.wandb_project else None
         self.bar = tqdm(initial=start, total=last, disable=not self.writes, mininterval=1)
         self.profiler = self._start_profiler(cfg.run.profile_steps) if self.writes else None
         self._open_window(start)
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        with atomic_file(self.path) as temporary:
+            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def _start_profiler(self, steps: int) -> torch.profiler.profile | None:
         if not steps:
@@ -101,13 +127,20 @@ class MetricsLog:
         self.waited = 0.0
         self.skipped_files = 0
 
-    def timed(self, loader: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    def timed(self, loader: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """The loader's batches, noting the wait for each and the files it had to skip."""
         asked = time.perf_counter()
-        for batch in loader:
+        for count, batch in enumerate(loader, 1):
+            if isinstance(batch, UserError):
+                raise batch
             self.waited += time.perf_counter() - asked
-            self.skipped_files += int(batch.pop("skipped_files").sum())
+            if "skipped_files" in batch:
+                self.skipped_files += int(batch.pop("skipped_files").sum())
+            if count % self.accumulation == 0:
+                self.bar.update()
             yield batch
+            if count % self.accumulation == 0 and self.profiler:
+                self.profiler.step()
             asked = time.perf_counter()
 
     def add(self, **values: Tensor) -> None:
@@ -132,28 +165,34 @@ class MetricsLog:
             "speed/peak_memory_gb": max(memories),
         }
 
+    def _mirror(self, step: int, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step} | row)
+
     def write(self, step: int, row: dict[str, float]) -> None:
-        """Call once a step, with an empty row if there is nothing to log."""
-        self.bar.update()
-        if self.profiler:
-            self.profiler.step()
-        if not row:
-            return
         if self.writes:
-            strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
             with open(self.path, "a") as file:
-                file.write(json.dumps({"step": step} | strict) + "\n")
-            for name, value in row.items():
-                self.board.add_scalar(name, value, step)
-            if self.wandb:
-                self.wandb.log({"step": step} | row)
-            self.bar.set_postfix(loss=f"{row['train/loss']:.4f}", refresh=False)
-            if shown := [f"{name} {value:.4g}" for name, value in row.items() if "val/" in name]:
-                self.bar.write(f"step {step}: {', '.join(shown)}")
-                plot_metrics(read_metrics(self.path), self.folder / "loss_charts" / "loss.png")
+                file.write(json.dumps({"step": step} | _strict(row)) + "\n")
+            self._mirror(step, row)
+            if "train/loss" in row:
+                self.bar.set_postfix(loss=f"{row['train/loss']:.4f}", refresh=False)
         self._open_window(step)
 
-    def close(self) -> None:
+    def write_validation(self, step: int, scores: dict[str, float]) -> None:
+        """Adds to the step's row, and draws the chart."""
+        if self.writes:
+            rows = {row["step"]: row for row in read_metrics(self.path)}
+            rows[step] = rows.get(step, {"step": step}) | _strict(scores)
+            self._rewrite(list(rows.values()))
+            self._mirror(step, scores)
+            shown = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
+            self.bar.write(f"step {step}: {shown}")
+            plot_metrics(list(rows.values()), self.folder / "loss_charts" / "loss.png")
+        self._open_window(step)
+
+    def close(self, best_step: int | None) -> None:
         self.bar.close()
         if self.profiler:
             self.profiler.stop()
@@ -161,5 +200,6 @@ class MetricsLog:
             self.wandb.finish()
         if self.writes:
             self.board.close()
-            folder = self.folder
-            print(f"At step {self.bar.n}. Chart: {folder}/loss_charts/loss.png  Results: {folder}")
+            best = f" Best step: {best_step}." if best_step else ""
+            chart = self.folder / "loss_charts" / "loss.png"
+            print(f"At step {self.bar.n}.{best} Chart: {chart}  Results: {self.folder}")

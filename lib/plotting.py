@@ -23,7 +23,11 @@ def chart(path: Path, rows: int, columns: int, size: tuple[float, float]) -> Ite
         figure = Figure((columns * size[0], rows * size[1]), layout="constrained")
         yield figure.subplots(rows, columns, squeeze=False)
         with atomic_file(path) as temporary:
-            figure.savefig(temporary, dpi=90, format=path.suffix[1:] or "png")
+            # The other formats name matplotlib by themselves, which is how tools know a chart.
+            jpeg = (
+                {"pil_kwargs": {"comment": "Matplotlib"}} if path.suffix.lower() == ".jpg" else {}
+            )
+            figure.savefig(temporary, dpi=90, format=path.suffix[1:] or "png", **jpeg)  # type: ignore[arg-type]
 
 
 def plot_metrics(rows: Sequence[dict[str, Any]], path: Path) -> None:
@@ -41,23 +45,14 @@ def plot_metrics(rows: Sequence[dict[str, Any]], path: Path) -> None:
             axis.set_visible(False)
 
 
-def plot_similarities(matrices: Sequence[np.ndarray], path: Path) -> None:
-    """Each clip's cosines. A scorer that has learned shows a bright diagonal."""
-    with chart(path, 1, len(matrices), (2.8, 2.8)) as axes:
-        for axis, matrix in zip(axes.flat, matrices, strict=True):
-            image = axis.imshow(matrix, vmin=0, vmax=1)
-            axis.set(xlabel="audio starts at frame", ylabel="image starts at frame")
-        axis.figure.colorbar(image, ax=axes, shrink=0.8, label="cosine")
-
-
-def plot_spectrograms(images: dict[str, np.ndarray], path: Path) -> None:
-    """Images [bands, frames] by title, on the colour scale of the first."""
-    first = next(iter(images.values()))
-    with chart(path, len(images), 1, (8, 1.5)) as axes:
-        for axis, (title, picture) in zip(axes.flat, images.items(), strict=True):
+def plot_spectrograms(spectrograms: dict[str, np.ndarray], path: Path) -> None:
+    """Each [bands, frames] by its title, on the colour scale of the first."""
+    first = next(iter(spectrograms.values()))
+    with chart(path, len(spectrograms), 1, (8, 1.5)) as axes:
+        for axis, (title, values) in zip(axes.flat, spectrograms.items(), strict=True):
             colours = {"cmap": "magma", "vmin": first.min(), "vmax": first.max()}
             if title == "difference":
                 colours = {"cmap": "RdBu_r", "vmin": -2, "vmax": 2}
-            image = axis.imshow(picture, origin="lower", aspect="auto", **colours)
+            image = axis.imshow(values, origin="lower", aspect="auto", **colours)
             axis.set(ylabel=title, xticks=[], yticks=[])
             axis.figure.colorbar(image, pad=0.01)

@@ -1,37 +1,39 @@
-"""Reading and writing model weights. No file is ever allowed to run code."""
+"""Reading tensors from files and into models. No file is ever allowed to run code."""
 
 import fnmatch
-import json
 import pickle
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .config import read_config, to_yaml
 from .distributed import print0
-from .errors import BadFile, UserError, require
-from .files import atomic_files
+from .errors import BadFile, require
 
-Schema = TypeVar("Schema")
-
-EXPORT_VERSION = 1
-EXPORT_WEIGHTS = "model.safetensors"
-EXPORT_CONFIG = "quintet.yaml"
+Weights = dict[str, Tensor]
 
 
-def read_file(path: Path | str) -> dict[str, Any]:
-    """A safetensors file, or a torch file of plain data."""
+def read_file(path: Path | str, verify: bool = True) -> dict[str, Any]:
+    """A safetensors file, or a torch file of plain data. It is mapped, so ranks share one copy."""
     if not Path(path).is_file():
         raise BadFile(path, "no such file")
     try:
         if Path(path).suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        zipped = zipfile.is_zipfile(path)
+        if zipped and verify:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except (zipfile.BadZipFile, zlib.error, UnicodeDecodeError):
+        raise BadFile(path, "is damaged: its checksums do not match") from None
     except pickle.UnpicklingError:
         raise BadFile(path, "is not a file of plain tensors; loading it could run code") from None
     except (RuntimeError, EOFError, OSError, LookupError, safetensors.SafetensorError):
@@ -41,14 +43,14 @@ def read_file(path: Path | str) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path | str, part: str = "state_dict") -> dict[str, Tensor]:
-    """The weights of an export folder, a checkpoint or a bare state dict."""
-    content = read_file(Path(path, EXPORT_WEIGHTS) if Path(path).is_dir() else path)
+def read_weights(path: Path | str, part: str = "state_dict") -> Weights:
+    """One part of a checkpoint, or a bare state dict."""
+    content = read_file(path)
     return content.get(part, content)
 
 
 def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], source: str, may_differ: Sequence[str] = ()
+    model: nn.Module, weights: Mapping[str, Tensor], source: object, may_differ: Sequence[str] = ()
 ) -> None:
     """Strict, but for names that match a pattern in `may_differ`: those that do not fit stay."""
     state = model.state_dict()
@@ -71,67 +73,30 @@ def load_weights(
         print0(f"Not taken from {source}: {', '.join(differing)}")
 
 
-def save_export(
-    folder: Path,
-    cfg: Any,
-    weights: Mapping[str, Tensor],
-    name: str = EXPORT_WEIGHTS,
-    json_files: Mapping[str, dict[str, Any]] | None = None,
-) -> None:
-    """The weights, and the run's config, which holds the model's sizes and the preprocessing.
-
-    `json_files` are what another library needs to open the folder.
-    """
-    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in weights.items()}
-    metadata = {"format": "pt", "version": str(EXPORT_VERSION)}
-    with atomic_files(folder) as temporary:
-        (temporary / name).write_bytes(safetensors.torch.save(tensors, metadata))
-        (temporary / EXPORT_CONFIG).write_text(to_yaml(cfg), encoding="utf-8")
-        for file_name, content in (json_files or {}).items():
-            (temporary / file_name).write_text(json.dumps(content, indent=2))
-
-
-def read_export(
-    folder: Path, schema: type[Schema], name: str = EXPORT_WEIGHTS
-) -> tuple[Schema, dict[str, Tensor]]:
-    if not (folder / EXPORT_CONFIG).is_file():
-        raise BadFile(folder, f"has no {EXPORT_CONFIG}; give the export folder of a run")
-    weights = read_file(folder / name)
-    with safetensors.safe_open(folder / name, "pt") as file:
-        version = int((file.metadata() or {}).get("version", EXPORT_VERSION))
-    if version > EXPORT_VERSION:
-        raise BadFile(folder, "was written by a newer Quintet")
-    try:
-        return read_config(schema, folder / EXPORT_CONFIG), weights
-    except UserError as error:
-        raise BadFile(folder, f"is not an export of this kind of model ({error})") from None
-
-
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def full_state_dict(tree: Any, keep: bool = True) -> Any:
-    """A state dict with its sharded tensors gathered onto the CPU. A collective.
-
-    A rank that will not `keep` the result helps to gather and holds nothing.
-    """
-    if isinstance(tree, dict):
-        return {key: full_state_dict(value, keep) for key, value in tree.items()}
-    if not is_sharded(tree):
-        return tree
-    gathered = tree.full_tensor()
-    return gathered.cpu() if keep else None
-
-
-def shard_like(tensor: Tensor, model: Any) -> Tensor:
-    """`tensor`, sharded and laid out in memory as `model` is, if their shapes agree."""
-    if tensor.shape != model.shape:
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
+    """This rank's part of `tensor`, if FSDP2 has sharded `like`."""
+    if not is_sharded(like):
         return tensor
-    if not is_sharded(model):  # a fused optimizer reads raw memory, whatever the strides
-        return (
-            tensor if tensor.stride() == model.stride() else torch.empty_like(model).copy_(tensor)
-        )
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def full_state_dict(tree: Any, device: torch.device | None) -> Any:
+    """A copy on `device`, with sharded tensors gathered. A collective.
+
+    A rank that gives no device helps to gather, and holds nothing.
+    """
+    if isinstance(tree, dict):
+        return {key: full_state_dict(value, device) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [full_state_dict(value, device) for value in tree]
+    if is_sharded(tree):
+        tree = tree.full_tensor()
+    if isinstance(tree, Tensor):
+        return tree.detach().to(device, copy=True) if device else None
+    return tree

@@ -1,15 +1,22 @@
-"""Write an editable copy of Quintet's scripts, library, configs, tools, docs and tests.
-
-quintet-init my-experiments
-"""
+"""`quintet.load` opens a trained model, and `quintet-init` writes an editable copy of Quintet."""
 
 import argparse
+import importlib
 import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
-PROJECT = Path(__file__).parent / "project"  # the wheel's copy of the repository
+PACKAGE = Path(__file__).parent
+PROJECT = PACKAGE / "project"  # a wheel's copy of the repository
+# The project's lib is then also quintet.lib, which no other project's lib can shadow.
+__path__.append(str(PROJECT if PROJECT.is_dir() else PACKAGE.parent))
+
+
+def load(path: Path | str, device: Any = "cpu", **options: Any) -> Any:
+    """The model in an export, a run folder or a checkpoint; docs/python.md has their methods."""
+    return importlib.import_module("quintet.lib.inference").load(path, device, **options)
 
 
 def _in_the_way(target: Path, name: Path) -> bool:

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 GPU_ENV = os.environ | {"PYTHONPATH": str(ROOT)}
 ENV = GPU_ENV | forked.ONE_CPU  # exact comparisons need a CPU; a GPU test passes env=GPU_ENV
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+CPU = torch.device("cpu")
 TIMEOUT = 300
 STEPS = 40
 SAVE_STEPS = 4
@@ -94,10 +95,6 @@ def kill(pids):
 def metrics(folder, key=None):
     rows = read_metrics(folder / "metrics.jsonl")
     return rows if key is None else [row[key] for row in rows if key in row]
-
-
-def saved_steps(folder):
-    return sorted(int(p.stem.split("-")[1]) for p in folder.glob("checkpoints/checkpoint-*.pt"))
 
 
 def checkpoint(folder, step):

@@ -21,7 +21,7 @@ def faulty(batch, device):
         if kind == "crash":
             raise ZeroDivisionError("the planted fault")
         for name, tensor in batch.items():
-            if tensor.is_floating_point() and name != "quantile":  # that one becomes an index
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                 batch[name] = tensor * torch.nan
     return to_device(batch, device)
 

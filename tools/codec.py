@@ -12,9 +12,16 @@ from lib.config import make_parser
 from lib.distributed import find_device
 from lib.errors import run_main
 from lib.files import check_apart
-from lib.inference.coded_audio import decode_file, encode_file
-from lib.models.codec.formats import load_codec
-from tools.arguments import chart_path, positive_int
+from lib.inference.codec import AudioCodec
+from lib.inference.coded_audio import decode_file, encode_file, is_coded
+from lib.models.codec.formats import read_codec
+from tools.arguments import (
+    MODEL_HELP,
+    chart_path,
+    check_audio_output,
+    check_replaceable,
+    positive_int,
+)
 from tools.codec_evaluation import evaluate
 
 
@@ -23,7 +30,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     encode, decode, compare = map(commands.add_parser, ("encode", "decode", "evaluate"))
     for command in (encode, decode, compare):
-        command.add_argument("export", help="the export folder of a train_codec.py run")
+        command.add_argument("export", help=MODEL_HELP)
         command.add_argument("source", type=Path, metavar="FOLDER" if command is compare else "IN")
     encode.add_argument("target", type=Path, metavar="OUT")
     decode.add_argument("target", type=Path, metavar="OUT", help="its suffix names the format")
@@ -38,12 +45,15 @@ def main() -> None:
         evaluate(args.export, args.source, args.plot, args.workers)
         return
     check_apart(args.source, args.target)
-    model = load_codec(args.export).to(find_device())
     if args.command == "encode":
-        kbps = model.cfg.bandwidths[-1] if args.kbps is None else args.kbps
-        encode_file(model, args.source, args.target, kbps)
+        check_replaceable(args.target, "coded audio", is_coded)
     else:
-        decode_file(model, args.source, args.target)
+        check_audio_output(args.target)
+    codec = AudioCodec(read_codec(args.export), find_device())
+    if args.command == "encode":
+        encode_file(codec, args.source, args.target, args.kbps)
+    else:
+        decode_file(codec, args.source, args.target)
     print(f"Wrote {args.target} ({args.target.stat().st_size:,} bytes)")
 
 

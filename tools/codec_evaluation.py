@@ -18,7 +18,8 @@ from tqdm import tqdm
 from lib import media
 from lib.errors import BadFile, require
 from lib.files import find_files
-from lib.models.codec.formats import load_codec
+from lib.inference.codec import AudioCodec
+from lib.models.codec.formats import read_codec
 from lib.models.codec.losses import audio_scores
 from lib.plotting import chart
 
@@ -27,7 +28,10 @@ CODECS = ("ours", "Opus")
 HAS_STOI = importlib.util.find_spec("pystoi") is not None
 COLUMNS = ["real kbit/s", "SI-SNR (dB)", "mel distance"] + ["STOI"] * HAS_STOI
 
-_model = functools.cache(load_codec)
+
+@functools.cache
+def _codec(export: str) -> AudioCodec:
+    return AudioCodec(read_codec(export), torch.device("cpu"))
 
 
 def _scores(recon: Tensor, wave: Tensor, rate: int) -> list[float]:
@@ -58,9 +62,9 @@ def _through_opus(wave: Tensor, rate: int, kbps: float) -> tuple[Tensor, int]:
 
 def _score_file(export: str, path: str) -> np.ndarray | None:
     """[CODECS, bitrates, COLUMNS]"""
-    model = _model(export)
-    cfg = model.cfg
-    rate = model.cfg.sample_rate
+    codec = _codec(export)
+    cfg = codec.cfg
+    rate = codec.cfg.sample_rate
     try:
         audio = media.read_audio(path, rate, cfg.channels, 0, MAX_SECONDS * rate)
     except BadFile as error:
@@ -68,12 +72,12 @@ def _score_file(export: str, path: str) -> np.ndarray | None:
         return None
     wave = torch.from_numpy(audio)[None]
     seconds = audio.shape[1] / rate
-    codes = torch.cat(list(model.encode([wave], cfg.codebooks)), -1)
+    codes = codec.encode(wave)
     ours = []
     opus = []
     for kbps in cfg.bandwidths:
         kept = codes[:, : cfg.codebooks_at(kbps)]
-        recon = torch.cat(list(model.decode([kept])), -1)
+        recon = codec.decode(kept)
         ours.append([kept.numel() * cfg.bits / seconds / 1000, *_scores(recon, wave, rate)])
         recon, size = _through_opus(wave, rate, kbps)
         opus.append([8 * size / seconds / 1000, *_scores(recon, wave, rate)])
@@ -82,7 +86,7 @@ def _score_file(export: str, path: str) -> np.ndarray | None:
 
 def evaluate(export: str, folder: Path, plot: Path, workers: int) -> None:
     paths = find_files(folder, media.AUDIO_SUFFIXES)
-    bandwidths = _model(export).cfg.bandwidths
+    bandwidths = _codec(export).cfg.bandwidths
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
         results = pool.map(functools.partial(_score_file, export), paths)

@@ -8,12 +8,12 @@ which gives a.flac.wav and a.flac.mel.npy. Files that cannot be used are named o
 exit status is then 1.
 """
 
+import functools
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+import torch
 from tqdm import tqdm
 
 from lib import media
@@ -22,52 +22,82 @@ from lib.datasets.autoencoder import BLOCK_FRAMES, SUFFIXES, open_array, read_st
 from lib.distributed import find_device
 from lib.errors import BadFile, require, run_main
 from lib.files import atomic_file, check_apart, find_files
-from lib.models.autoencoder.formats import load_autoencoder
-from lib.models.autoencoder.vocoder import Vocoder
+from lib.inference.autoencoder import Autoencoder
+from lib.models.saved import EXPORT_CONFIG, read_saved, versions_folder
+from tools.arguments import MODEL_HELP, check_audio_output, check_replaceable
+
+MARK = b"QNTM"  # this and the model's fingerprint follow the array, where numpy does not look
+FINGERPRINT_BYTES = 8
 
 
-def save_array(path: Path, pieces: Iterable[Tensor]) -> None:
-    """A .npy of the pieces joined on their last axis, written as they come."""
-    with atomic_file(path) as temporary, open(temporary, "wb") as file:
-        length = 0
-        for piece in pieces:
-            # In Fortran order the last axis can grow, and numpy leaves the header room for that.
-            length += piece.shape[-1]
-            file.seek(0)
-            header = {"descr": "<f4", "fortran_order": True, "shape": (*piece.shape[:-1], length)}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, 2)
-            file.write(piece.cpu().numpy().tobytes("F"))
+def encode(model: Autoencoder, source: Path, target: Path) -> None:
+    check_replaceable(target, "a latent", lambda path: open_array(path, model.latent_shape).size)
+    mels = (mel[None] for mel in stream_mel(source, model.cfg.mel))
+    latents = torch.cat([piece[0].cpu() for piece in model.encode_mels(mels)], -1)
+    with atomic_file(target) as temporary, open(temporary, "wb") as file:
+        np.save(file, latents.numpy())
+        file.write(MARK + model.fingerprint)
 
 
-class Coder:
-    def __init__(self, export: Path) -> None:
-        self.device = find_device()
-        model, self.scale = load_autoencoder(export)
-        self.model = model.to(self.device)
-        self.cfg = model.cfg
+@functools.cache
+def _earlier(folder: Path, like: Autoencoder) -> Autoencoder:
+    return Autoencoder(read_saved(folder), like.device, like.cfg.vocoder.name)
 
-    def encode(self, source: Path, target: Path) -> None:
-        mels = (mel[None, None].to(self.device) for mel in stream_mel(source, self.cfg.mel))
-        save_array(target, (self.scale * mean[0] for mean, _ in self.model.encode_long(mels)))
 
-    def decode(self, source: Path, target: Path, vocoder: Vocoder) -> None:
-        cfg = self.cfg
-        mel_path = target.with_suffix(".mel.npy")
-        check_apart(source, mel_path)
-        array = open_array(source, (cfg.model.latent_channels, cfg.mel.bands // cfg.model.stride))
-        starts = range(0, array.shape[-1], BLOCK_FRAMES)
-        parts = (read_steps(source, array, start, BLOCK_FRAMES) for start in starts)
-        mels = self.model.decode_long(part[None].to(self.device) / self.scale for part in parts)
-        save_array(mel_path, (mel[0, 0] for mel in mels))
-        audio = vocoder(mel.to(self.device) for mel in stream_mel(mel_path, cfg.mel))
-        media.write_audio(target, audio, cfg.mel.sample_rate, 1)
+@functools.cache
+def _replaced_version_1(model: Autoencoder) -> Path | None:
+    """The model that this one replaced, if its latents did not name it."""
+    versions = versions_folder(model.saved)
+    if model.saved.source.parent == versions:  # the user has chosen
+        return None
+    folders = (path.parent for path in versions.glob(f"[!.]*/{EXPORT_CONFIG}"))
+    others = (folder for folder in folders if folder.name != model.fingerprint.hex())
+    return next((folder for folder in others if not read_saved(folder).card), None)
+
+
+def model_of(source: Path, model: Autoencoder) -> Autoencoder:
+    """`model`, or the earlier version of it that wrote this latent."""
+    with open(source, "rb") as file:
+        file.seek(-len(MARK) - FINGERPRINT_BYTES, 2)
+        marked = file.read(len(MARK)) == MARK
+        fingerprint = file.read()
+    versions = versions_folder(model.saved)
+    if marked and fingerprint != model.fingerprint:
+        if not (versions / fingerprint.hex()).exists():
+            raise BadFile(source, "was encoded by another model")
+        return _earlier(versions / fingerprint.hex(), model)
+    if marked or not (old := _replaced_version_1(model)):
+        return model
+    if source.stat().st_mtime > old.stat().st_mtime:  # it may be a copy of an older file
+        model.keep()
+        choices = f"{old} (the earlier) or {versions / model.fingerprint.hex()}"
+        raise BadFile(source, f"names no model, and the run has had two; decode it with {choices}")
+    return _earlier(old, model)
+
+
+def decode(model: Autoencoder, source: Path, target: Path) -> None:
+    mel_path = target.with_suffix(".mel.npy")
+    check_apart(source, mel_path)
+    check_audio_output(target)
+    check_replaceable(mel_path, "a mel", lambda path: open_array(path, (model.cfg.mel.bands,)).size)
+    latents = open_array(source, model.latent_shape)
+    model = model_of(source, model)
+    starts = range(0, latents.shape[-1], BLOCK_FRAMES)
+    pieces = (read_steps(source, latents, start, BLOCK_FRAMES)[None] for start in starts)
+    shape = model.cfg.mel.bands, latents.shape[-1] * model.cfg.model.stride
+    with atomic_file(mel_path) as temporary, open(temporary, "wb") as file:
+        header = {"descr": "<f4", "fortran_order": True, "shape": shape}  # so frames can be added
+        np.lib.format.write_array_header_1_0(file, header)
+        for mel in model.decode_mels(pieces):
+            file.write(mel[0].cpu().numpy().tobytes("F"))
+    waves = model.vocoder(mel.to(model.device) for mel in stream_mel(mel_path, model.cfg.mel))
+    media.write_audio(target, (wave.cpu().numpy() for wave in waves), model.sample_rate, 1)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("command", choices=("encode", "decode"))
-    parser.add_argument("export", type=Path, help="the export folder of a train_autoencoder.py run")
+    parser.add_argument("export", type=Path, help=MODEL_HELP)
     parser.add_argument("source", type=Path, metavar="IN")
     parser.add_argument("target", type=Path, metavar="OUT")
     parser.add_argument("--vocoder", help="a HiFi-GAN's name or folder, in place of the run's")
@@ -80,19 +110,19 @@ def main() -> None:
         found = map(Path, find_files(args.source, SUFFIXES if encoding else {".npy"}))
         pairs = [(path, args.target / path.relative_to(args.source)) for path in found]
         pairs = [(a, Path(f"{b}.npy") if encoding else b.with_suffix(".wav")) for a, b in pairs]
-    elif not encoding and args.target.suffix.lower() not in media.AUDIO_SUFFIXES:
-        raise BadFile(
-            args.target, "must end like an audio file, such as in .wav; the mel goes beside it"
-        )
+    elif encoding:
+        kind = args.target.suffix.lower()
+        require(kind not in media.AUDIO_SUFFIXES, f"{args.target} is an audio file's name")
+    else:
+        check_audio_output(args.target)
 
-    coder = Coder(args.export)
+    model = Autoencoder(read_saved(args.export), find_device(), args.vocoder)
+    if encoding:
+        model.keep()
     skipped = 0
-    if args.vocoder is not None:
-        coder.cfg.vocoder.name = args.vocoder
-    vocoder = None if encoding else Vocoder(coder.cfg.vocoder, coder.cfg.mel, coder.device)
     for source, target in tqdm(pairs, unit="file"):
         try:
-            coder.decode(source, target, vocoder) if vocoder else coder.encode(source, target)
+            (encode if encoding else decode)(model, source, target)
         except BadFile as error:
             tqdm.write(f"Skipping {error}", sys.stderr)
             skipped += 1

@@ -8,24 +8,20 @@ With a file of prompts, one a line, the videos are numbered: clip-000.mp4, clip-
 
 from pathlib import Path
 
-import torch
-
 from lib import media
 from lib.config import make_parser
-from lib.distributed import find_device, set_numerics
+from lib.distributed import find_device
 from lib.errors import require, run_main
 from lib.files import read_text
-from lib.models.dit.encoders import Encoders
-from lib.models.dit.sampling import sample_latents
-from lib.models.dit.stdit import STDiT
-from lib.schemas.dit import DiTConfig
-from lib.weights import load_weights, read_export
-from tools.arguments import positive_int
+from lib.inference.dit import VideoGenerator
+from lib.media.tensors import to_frames
+from lib.models.saved import read_saved
+from tools.arguments import MODEL_HELP, check_video_output, positive_int
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("export", type=Path, help="the export folder of a train_dit.py run")
+    parser.add_argument("export", type=Path, help=MODEL_HELP)
     text = parser.add_mutually_exclusive_group(required=True)
     text.add_argument("--prompt")
     text.add_argument("--prompts", type=Path, help="a text file")
@@ -41,24 +37,16 @@ def main() -> None:
     lines = read_text(args.prompts).splitlines() if args.prompts else [args.prompt]
     prompts = [line.strip() for line in lines if line.strip()]
     require(prompts, f"{args.prompts or '--prompt'} holds no prompt")
-    require(args.out.suffix.lower() in media.VIDEO_SUFFIXES, f"{args.out} must end like .mp4")
-    cfg, weights = read_export(args.export, DiTConfig)
-    for key in ("guidance", "steps", "scheduler"):
-        if getattr(args, key) is not None:
-            setattr(cfg.sample, key, getattr(args, key))
-    cfg.check()
+    paths = [args.out]
+    if args.prompts:
+        paths = [args.out.with_stem(f"{args.out.stem}-{n:03d}") for n in range(len(prompts))]
+    for path in paths:
+        check_video_output(path)
 
-    device = find_device()
-    cfg.run.dtype = "auto"
-    dtype, _ = set_numerics(cfg.run, device)
-    encoders = Encoders(cfg, device, dtype)
-    model = STDiT(cfg.model, encoders.sizes).to(device)
-    load_weights(model, weights, str(args.export))
-    for index, prompt in enumerate(prompts):
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            latents = sample_latents(model, encoders, cfg, prompt, args.seed + index)
-        path = args.out.with_stem(f"{args.out.stem}-{index:03d}") if args.prompts else args.out
-        media.write_video(path, encoders.decode(latents), cfg.sample.fps)
+    generator = VideoGenerator(read_saved(args.export), find_device())
+    for seed, (prompt, path) in enumerate(zip(prompts, paths, strict=True), args.seed):
+        frames = generator.generate(prompt, seed, args.steps, args.guidance, args.scheduler)
+        media.write_video(path, to_frames(frames), generator.fps)
         print(f"{path}: {prompt}", flush=True)
 
 

@@ -10,6 +10,7 @@ encoders:
   vae: stabilityai/sd-vae-ft-ema
   text: DeepFloyd/t5-v1_1-xxl
   max_tokens: 120
+  clean_text: true
 data:
   train_fileslist: data/captioned/train.csv
   val_fileslist: data/captioned/val.csv

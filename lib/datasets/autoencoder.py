@@ -14,10 +14,11 @@ from torch.utils.data import default_collate
 from .. import media
 from ..errors import BadFile
 from ..media.spectral import log_mel
-from ..media.streaming import apply_in_chunks
+from ..media.streaming import apply_in_chunks, in_blocks
 from ..schemas.autoencoder import AutoencoderConfig, MelConfig
-from .base import FileDataset, Item, list_split
+from .base import FileDataset, Item
 from .codec import random_segment
+from .splits import list_split
 
 SUFFIXES = media.AUDIO_SUFFIXES | {".npy"}
 BLOCK_FRAMES = 4096
@@ -34,13 +35,10 @@ def open_array(path: Path | str, leading: tuple[int, ...]) -> np.ndarray:
         array = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
         raise BadFile(path, f"cannot be read as an array ({error})") from None
-    if (
-        array.shape[:-1] not in (leading, (1, *leading))
-        or array.dtype.kind != "f"
-        or not array.size
-    ):
-        wanted = ", ".join(map(str, leading))
-        raise BadFile(path, f"holds {array.dtype} {array.shape}, not floats ({wanted}, length)")
+    fits = array.shape[:-1] in (leading, (1, *leading))
+    if not fits or array.dtype.kind != "f" or not array.size:
+        expected = ", ".join(map(str, leading))
+        raise BadFile(path, f"holds {array.dtype} {array.shape}, not floats ({expected}, length)")
     return array.reshape(*leading, -1)
 
 
@@ -106,14 +104,15 @@ def batch_mels(batch: Item, cfg: MelConfig) -> tuple[Tensor, Tensor]:
 
 
 class ValMels(FileDataset):
-    """mel [1, bands, frames], of a whole file."""
+    """mel [1, bands, frames], of each file from its start, up to data.val_seconds."""
 
     def __init__(self, cfg: AutoencoderConfig) -> None:
         self.cfg = cfg.mel
+        self.frames = max(round(cfg.data.val_seconds * cfg.mel.sample_rate / cfg.mel.hop), 1)
         super().__init__(list_split(cfg.data, "val", SUFFIXES))
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        return {"mel": torch.cat(list(stream_mel(self.path(index), self.cfg)), -1)[None]}
+        return {"mel": next(in_blocks(stream_mel(self.path(index), self.cfg), self.frames))[None]}
 
 
 def fixed_mels(train_set: TrainCrops) -> list[Tensor]:

@@ -16,11 +16,13 @@ from ..faces.landmark_rig import fit_expressions, fit_rig, joints_for
 from ..faces.rig import Rig
 from ..files import read_json
 from ..schemas.avatar import AvatarConfig
-from .base import FileDataset, Item, evenly_spaced, list_split
+from .base import FileDataset, Item, evenly_spaced
+from .splits import list_split, not_in_validation
 
 BACKGROUNDS = np.array([1.0, 0.5, 0.0])
 MOUTH_MARGIN = 0.15  # of the mouth's width, all round
 CLIPS_FOR_RIG = 512
+FRAMES_FOR_RIG = 64  # of each clip
 
 
 def as_item(**arrays: np.ndarray) -> Item:
@@ -30,11 +32,13 @@ def as_item(**arrays: np.ndarray) -> Item:
     return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
 
 
-def _boxes(face: np.ndarray, mouth: np.ndarray) -> np.ndarray:
-    """From points [T, n, 2] to [T, face or mouth, (left, top, right, bottom)]."""
+def _boxes(face: np.ndarray, mouth: np.ndarray) -> dict[str, np.ndarray]:
+    """Round points [T, n, 2]."""
     margin = MOUTH_MARGIN * np.ptp(mouth[..., :1], axis=1)
-    corners = face.min(1), face.max(1), mouth.min(1) - margin, mouth.max(1) + margin
-    return np.concatenate(corners, 1).reshape(-1, 2, 4)
+    return {
+        "face_boxes": np.hstack([face.min(1), face.max(1)]),
+        "mouth_boxes": np.hstack([mouth.min(1) - margin, mouth.max(1) + margin]),
+    }
 
 
 class Heads(FileDataset):
@@ -44,7 +48,7 @@ class Heads(FileDataset):
     expressions     [1 + T, E]; here and in the next two, the photo's comes first
     joints          [1 + T, J, 3, 4], from the rig's space to the camera's
     cameras         [1 + T, (fx, fy, cx, cy)]
-    boxes           [T, face or mouth, (left, top, right, bottom)]
+    face_boxes      [T, (left, top, right, bottom)]; likewise mouth_boxes
     backgrounds     [T], grey levels
     """
 
@@ -92,18 +96,26 @@ class TrackedHeads(Heads):
             expressions=expressions,
             joints=joints_for(poses),
             cameras=np.tile(CAMERA, (len(indices), 1)),
-            boxes=_boxes(seen, seen[:, MOUTH]),
+            **_boxes(seen, seen[:, MOUTH]),
         )
 
 
 class VhapHeads(Heads):
     def list_clips(self, split: str) -> list[str]:
+        clips = self._listed(split)
+        if split == "val":
+            return clips
+        return [clips[index] for index in not_in_validation(clips, self._listed("val"))]
+
+    def _listed(self, split: str) -> list[str]:
         clips = []
         for path in self.cfg.sources(split)[1]:
             names = read_json(path)
             if not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
                 raise BadFile(path, "must be a JSON list of clip folders")
-            clips += [os.path.join(os.path.dirname(path), name) for name in names]
+            clips += [
+                os.path.join(os.path.dirname(path), name, "transforms.json") for name in names
+            ]
         return clips
 
     def _view(self, folder: Path, frame: dict[str, Any], size: int) -> tuple[np.ndarray, ...]:
@@ -128,7 +140,7 @@ class VhapHeads(Heads):
         return np.dstack([image, matte[..., 1]]), neutral, coefficients, joints, camera
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        path = Path(self.path(index), "transforms.json")
+        path = Path(self.path(index))
         try:
             frames = read_json(path)["frames"]
             indices, sizes = self.choose(str(path), len(frames), rng)
@@ -151,23 +163,27 @@ class VhapHeads(Heads):
             expressions=expressions,
             joints=joints,
             cameras=cameras,
-            boxes=boxes,
+            **boxes,
         )
 
 
-def open_heads(cfg: AvatarConfig, min_length: int) -> tuple[Rig, Heads, Heads]:
-    """The rig, which sees only the training set, and the training and validation sets."""
+def open_heads(cfg: AvatarConfig, split: str, rig: Rig, min_length: int = 1) -> Heads:
+    kind = VhapHeads if cfg.rig.kind == "flame" else TrackedHeads
+    return kind(cfg, split, rig, min_length)
+
+
+def build_rig(cfg: AvatarConfig) -> Rig:
+    """FLAME's, or one fitted to the training set alone."""
     if cfg.rig.kind == "flame":
-        rig = read_flame(cfg.rig.flame_path)
-        return rig, VhapHeads(cfg, "train", rig, min_length), VhapHeads(cfg, "val", rig)
+        return read_flame(cfg.rig.flame_path)
     paths = list_split(cfg.data, "train", {".npz"})
-    tracks = []
+    clips = []
     fault = None
     for index in evenly_spaced(len(paths), CLIPS_FOR_RIG):
         try:
-            tracks.append(read_track(paths[index]))
+            faces, triangles = read_track(paths[index])
+            clips.append(faces[:: -(-len(faces) // FRAMES_FOR_RIG)].copy())
         except BadFile as error:
             fault = error  # the dataset will name and count it
-    require(tracks, f"no training clip can be used: {fault}")
-    rig = fit_rig([faces for faces, _ in tracks], tracks[0][1], cfg.rig)
-    return rig, TrackedHeads(cfg, "train", rig, min_length), TrackedHeads(cfg, "val", rig)
+    require(clips, f"no training clip can be used: {fault}")
+    return fit_rig(clips, triangles, cfg.rig)

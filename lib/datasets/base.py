@@ -7,32 +7,27 @@ every rank and worker will read next.
 import itertools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 from ..distributed import derive_seed, gather_by_index, ignore_stop_signals
 from ..errors import BadFile, UserError, require
-from ..files import find_files, read_file_list
+from ..experiment import TRAINING_DATA, VALIDATION_DATA
+from ..manifest import Manifest
 from ..schemas.common import DataConfig
 
-Item = dict[str, Tensor]
+Item = dict[str, Any]
 Key = tuple[int, int]  # index, seed
 
 FILES_PROBED = 16
 MAX_TRIES = 50
 ITEMS_SHOWN = 4
-
-
-def list_split(cfg: DataConfig, split: str, suffixes: Collection[str]) -> list[str]:
-    folders, lists = cfg.sources(split)
-    found = [path for folder in folders for path in find_files(folder, suffixes)]
-    return found + [path for file_list in lists for path in read_file_list(file_list)]
 
 
 def evenly_spaced(count: int, limit: int) -> list[int]:
@@ -41,7 +36,12 @@ def evenly_spaced(count: int, limit: int) -> list[int]:
 
 
 class FileDataset(Dataset[Item]):
-    """A subclass gives `load`, and calls this constructor last: it tries some of the files."""
+    """A subclass gives `load`, and calls this constructor last: it tries some of the files.
+
+    Each item also gets a `seed`, for SampleRNG.
+    """
+
+    captions: Sequence[str] = ()
 
     def __init__(self, paths: list[str], min_length: int = 1) -> None:
         # One array, as forked workers would each copy a list of a million strings.
@@ -81,18 +81,36 @@ class FileDataset(Dataset[Item]):
 
     def fixed_items(self, count: int) -> list[Item]:
         """The same `count` items at any world size, for statistics of the data. A collective."""
+        keys = [(derive_seed("file", n), derive_seed("item", n)) for n in range(count)]
+        if not dist.is_initialized():
+            return [self[key] for key in keys]
         own = range(dist.get_rank(), count, dist.get_world_size())
-        items = {n: self[derive_seed("file", n), derive_seed("item", n)] for n in own}
-        return gather_by_index(items)
+        return gather_by_index({n: self[keys[n]] for n in own})
 
     def __getitem__(self, key: Key) -> Item:
-        index = key[0] % len(self.paths)
-        rng = np.random.default_rng(key[1])
+        index, seed = key
+        rng = np.random.default_rng(seed)
         for skipped in range(MAX_TRIES):
-            if item := self.try_load(index, rng):
-                return item | {"skipped_files": torch.tensor(skipped)}
+            if item := self.try_load(index % len(self.paths), rng):
+                return item | {"seed": torch.tensor(seed), "skipped_files": torch.tensor(skipped)}
             index = int(rng.integers(len(self.paths)))
         raise UserError(f"{MAX_TRIES} training files in a row could not be read")
+
+    def __getitems__(self, keys: list[Key]) -> list[Item] | UserError:
+        try:
+            return [self[key] for key in keys]
+        except UserError as error:
+            return error  # raised in a worker, it would reach the user inside a traceback
+
+
+def _collate(items: list[Item] | UserError) -> Item | UserError:
+    return items if isinstance(items, UserError) else default_collate(items)
+
+
+def data_manifests(train_set: FileDataset, val_set: FileDataset) -> dict[str, Manifest]:
+    """What a resumed run's data is held to."""
+    sets = {TRAINING_DATA: train_set, VALIDATION_DATA: val_set}
+    return {name: Manifest(data.paths.tolist(), data.captions) for name, data in sets.items()}
 
 
 class ResumableBatchSampler:
@@ -125,36 +143,51 @@ def loader_options(cfg: DataConfig, device: torch.device) -> dict[str, Any]:
     return {
         "num_workers": cfg.num_workers,
         "pin_memory": device.type == "cuda",
+        "collate_fn": _collate,
         "worker_init_fn": ignore_stop_signals,
         "generator": torch.Generator(),  # or starting the workers draws from the step's numbers
     }
 
 
 def to_device(batch: Item, device: torch.device) -> Item:
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+    """Seeds stay on the host, where they are used; so does what is no tensor."""
+    tensors = (name for name in batch if isinstance(batch[name], Tensor) and name != "seed")
+    return batch | {name: batch[name].to(device, non_blocking=True) for name in tensors}
 
 
-class _Shard(Dataset[Item | None]):
+class _Validation(Dataset[Item | None]):
     def __init__(self, dataset: FileDataset) -> None:
         self.dataset = dataset
 
     def __getitem__(self, index: int) -> Item | None:
-        return self.dataset.try_load(index, np.random.default_rng(derive_seed("val", index)))
+        seed = derive_seed("val", index)
+        item = self.dataset.try_load(index, np.random.default_rng(seed))
+        return item and item | {"seed": torch.tensor(seed)}
+
+
+def validation_files(dataset: FileDataset, cfg: DataConfig) -> list[int]:
+    return evenly_spaced(len(dataset.paths), cfg.num_val_samples)
 
 
 def validation_items(
     dataset: FileDataset, cfg: DataConfig, device: torch.device
 ) -> Iterator[tuple[int, Item]]:
-    """This rank's share of a fixed set, numbered across ranks, one item at a time, unpadded."""
-    chosen = evenly_spaced(len(dataset.paths), cfg.num_val_samples)
-    numbers = range(dist.get_rank(), len(chosen), dist.get_world_size())
-    indices = [chosen[index] for index in numbers]
-    loader = DataLoader(_Shard(dataset), None, sampler=indices, **loader_options(cfg, device))
-    for index, item in zip(numbers, loader, strict=True):
+    """This rank's share of a fixed set, indexed across ranks, one item at a time, unpadded."""
+    files = validation_files(dataset, cfg)
+    own = range(dist.get_rank(), len(files), dist.get_world_size())
+    options = loader_options(cfg, device)
+    del options["collate_fn"]
+    loader = DataLoader(_Validation(dataset), None, sampler=[files[n] for n in own], **options)
+    for index, item in zip(own, loader, strict=True):
         if item:
             yield index, to_device(item, device)
 
 
+def as_batch(item: Item) -> Item:
+    """A batch of one."""
+    return {name: x[None] if isinstance(x, Tensor) else [x] for name, x in item.items()}
+
+
 def shown_items(dataset: FileDataset, cfg: DataConfig) -> list[int]:
-    """The numbers of the few validation items that are saved to be seen or heard."""
-    return evenly_spaced(min(len(dataset.paths), cfg.num_val_samples), ITEMS_SHOWN)
+    """The indices of the few validation items that are saved to be seen or heard."""
+    return evenly_spaced(len(validation_files(dataset, cfg)), ITEMS_SHOWN)

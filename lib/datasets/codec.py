@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .. import media
 from ..schemas.codec import CodecConfig
-from .base import FileDataset, Item, list_split
+from .base import FileDataset, Item
+from .splits import list_split
 
 VECTORS_PER_CODE = 8  # for k-means
 
@@ -24,7 +25,7 @@ def random_segment(
 
 
 class TrainSegments(FileDataset):
-    """wave [channels, samples], filled up with silence; and the number of codebooks it gets."""
+    """wave [channels, samples], filled up with silence."""
 
     def __init__(self, cfg: CodecConfig, min_length: int) -> None:
         self.cfg = cfg
@@ -34,9 +35,7 @@ class TrainSegments(FileDataset):
         model = self.cfg.model
         length = self.cfg.segment_samples
         wave = random_segment(self.path(index), model.sample_rate, model.channels, length, rng)
-        fewest = 1 if rng.random() < self.cfg.quantizer.dropout else model.codebooks
-        codebooks = torch.tensor(rng.integers(fewest, model.codebooks + 1))
-        return {"wave": F.pad(wave, (0, length - wave.shape[1])), "codebooks": codebooks}
+        return {"wave": F.pad(wave, (0, length - wave.shape[1]))}
 
     def kmeans_segments(self) -> list[Tensor]:
         """Enough waves to start the codebooks from. A collective."""

@@ -1,15 +1,18 @@
-"""Latents and caption embeddings on disk.
+"""What frozen encoders make of videos and captions, kept on disk.
 
-An entry's name is a hash of all that it depends on, so a changed file, setting or encoder finds
-no entry and a stale one is never read.
+An entry's name is a hash of the content, the settings and the encoder. Data may move, a stale
+entry is never found, and one that is cut short is made again.
 """
 
 import hashlib
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -17,93 +20,177 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tqdm import tqdm
 
+from .. import media
+from ..distributed import gather
 from ..errors import BadFile
 from ..files import atomic_file
-from ..media.streaming import in_blocks
-from ..models.dit.encoders import Encoders
-from ..schemas.dit import DiTConfig
+from ..manifest import BYTES_READ, content_digest
 
-VERSION = 1
-ITEMS_BETWEEN_MEETINGS = 32  # so that no rank waits long enough to time out
+T = TypeVar("T")
+ReadFrames = Callable[[str], Iterable[np.ndarray]]
+
+VERSION = 2
+CAPTIONS_AT_ONCE = 64
+SECONDS_BETWEEN_MEETINGS = 60
+
+
+def _name(*parts: Any) -> str:
+    return hashlib.sha256(repr((VERSION, parts)).encode()).hexdigest()[:32]
+
+
+def _entry(folder: Path, name: str, part: int = 0) -> Path:
+    return folder / name[:2] / f"{name}.{part}.safetensors"
+
+
+def _write(entry: Path, values: Tensor, **facts: int) -> None:
+    metadata = {name: str(value) for name, value in facts.items()}
+    with atomic_file(entry) as temporary:
+        temporary.write_bytes(safetensors.torch.save({"values": values.contiguous()}, metadata))
+
+
+def _open(entry: Path) -> Any:
+    """None for an entry that is absent or cut short."""
+    try:
+        return safetensors.safe_open(entry, "pt")
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def _own_share(work: Sequence[T]) -> Sequence[T]:
+    return work[dist.get_rank() :: dist.get_world_size()]
+
+
+def _in_step(work: Iterable[T]) -> Iterator[T]:
+    """Ends when all ranks have done their work. They meet now and then, so none times out."""
+    met = time.monotonic()
+    for piece in work:
+        yield piece
+        if time.monotonic() - met > SECONDS_BETWEEN_MEETINGS:
+            gather(True)
+            met = time.monotonic()
+    while any(gather(False)):
+        pass
+
+
+class _Blocks(IterableDataset):
+    """Videos as blocks of frames, each worker decoding its own."""
+
+    def __init__(self, videos: Sequence[tuple[str, str]], read: ReadFrames, size: int) -> None:
+        self.videos = videos
+        self.read = read
+        self.size = size
+
+    def __iter__(self) -> Iterator[tuple[str, int, Tensor | None]]:
+        """Each block with its entry's name and number; after a whole video, None for frames."""
+        worker = get_worker_info()
+        for name, path in self.videos[worker.id :: worker.num_workers] if worker else self.videos:
+            try:
+                frames = iter(self.read(path))
+                part = 0
+                while block := list(itertools.islice(frames, self.size)):
+                    part += 1
+                    yield name, part, torch.from_numpy(np.stack(block))
+                yield name, 0, None
+            except BadFile as error:
+                print(f"Not caching {error}", file=sys.stderr, flush=True)
 
 
 class LatentCache:
-    def __init__(self, cfg: DiTConfig, encoders: Encoders) -> None:
-        self.folder = Path(cfg.encoders.cache_dir or Path(cfg.data.train_output_dir, "cache"))
-        self.encoders = encoders
-        data = cfg.data
-        self.flips = (False, True) if data.flip else (False,)
-        self.settings = data.frame_interval, data.height, data.width, data.max_frames, data.flip
+    """A video's latents are a file for each block of frames, and last a file with their count."""
 
-    def _entry(self, *parts: Any) -> Path:
-        name = hashlib.sha256(repr((VERSION, parts)).encode()).hexdigest()[:32]
-        return self.folder / name[:2] / f"{name}.safetensors"
+    def __init__(self, folder: Path, settings: Any, frames_at_once: int) -> None:
+        """`settings` are all that latents depend on besides the video, the encoder included."""
+        self.folder = folder
+        self.settings = settings, frames_at_once
+        self.block = frames_at_once
 
-    def _video_entry(self, path: str) -> Path:
+    def _look_up(self, path: str) -> tuple[str, bool]:
+        """The name of a file's entry, empty if it cannot be read, and whether that is whole."""
+        still = os.path.splitext(path)[1].lower() in media.IMAGE_SUFFIXES  # may differ in few bytes
         try:
-            stat = os.stat(path)
+            name = _name(content_digest(path, sys.maxsize if still else BYTES_READ), self.settings)
         except OSError as error:
-            raise BadFile(path, f"cannot be read ({error.strerror})") from None
-        file = os.path.realpath(path), stat.st_size, stat.st_mtime_ns
-        return self._entry(file, self.settings, self.encoders.vae_identity)
-
-    def _text_entry(self, caption: str) -> Path:
-        return self._entry(caption, self.encoders.text_identity)
-
-    @staticmethod
-    def _write(entry: Path, tensors: dict[str, Tensor]) -> None:
-        with atomic_file(entry) as temporary:
-            temporary.write_bytes(safetensors.torch.save(tensors))
-
-    def _add_video(self, path: str, read_frames: Callable[[str], Iterator[np.ndarray]]) -> None:
-        entry = self._video_entry(path)
-        if entry.exists():
-            return
-        pieces = (torch.from_numpy(frame.copy())[..., None] for frame in read_frames(path))
-        parts = []
-        for block in in_blocks(pieces, self.encoders.frames_at_once):
-            frames = block.movedim(-1, 0)
-            sides = torch.stack([frames.flip(2) if flip else frames for flip in self.flips], 1)
-            parts.append(self.encoders.encode(sides).cpu())
-        if not parts:
-            raise BadFile(path, "holds no frame")
-        self._write(entry, {"moments": torch.cat(parts).contiguous()})  # [frames, flips, 2C, h, w]
-
-    def _add_text(self, caption: str) -> None:
-        if not (entry := self._text_entry(caption)).exists():
-            tokens, mask = self.encoders.tokenize(caption)
-            self._write(
-                entry, {"text": self.encoders.embed(tokens[None], mask[None])[0].cpu()[mask]}
-            )
+            print(f"Not caching {path}: cannot be read ({error.strerror})", file=sys.stderr)
+            return "", True
+        if not (last := _open(_entry(self.folder, name))):
+            return name, False
+        parts = range(1, -(-int(last.metadata()["frames"]) // self.block) + 1)
+        return name, all(_open(_entry(self.folder, name, part)) for part in parts)
 
     def build(
-        self, rows: Sequence[tuple[str, str]], read_frames: Callable[[str], Iterator[np.ndarray]]
-    ) -> None:
-        """Adds what is missing, with the rows shared among the ranks. A collective."""
-        rank = dist.get_rank()
-        world_size = dist.get_world_size()
-        turns = tqdm(range(0, len(rows), world_size), "Caching", disable=rank > 0, delay=2)
-        for turn, first in enumerate(turns):
-            for path, caption in rows[first + rank : first + rank + 1]:
-                self._add_text(caption)
-                try:
-                    self._add_video(path, read_frames)
-                except BadFile as error:
-                    print(f"Not caching {error}", file=sys.stderr, flush=True)
-            if turn % ITEMS_BETWEEN_MEETINGS == 0:
-                dist.all_reduce(torch.zeros(()))
-        self.encoders.unload()
-        dist.all_reduce(torch.zeros(()))
+        self,
+        paths: Sequence[str],
+        read_frames: ReadFrames,
+        encode: Callable[[Tensor], Tensor],
+        workers: int,
+    ) -> list[str]:
+        """Adds what is missing, and returns the name of each file's entry. A collective.
 
-    def moments(self, path: str) -> Any:
-        """[frames, flips, 2C, h, w], to be sliced: only the slice is read."""
-        entry = self._video_entry(path)
-        if not entry.exists():
-            raise BadFile(path, "is not in the cache: it is unreadable, or has changed in this run")
-        return safetensors.safe_open(entry, "pt").get_slice("moments")
+        `encode` takes uint8 [frames, H, W, 3], and gives a latent for each frame.
+        """
+        own = _own_share(paths)
+        with ThreadPoolExecutor(8) as pool:
+            looked_up = dict(zip(own, _in_step(pool.map(self._look_up, own)), strict=True))
+        found = {path: entry for part in gather(looked_up) for path, entry in part.items()}
+        missing = {name: path for path, (name, whole) in found.items() if not whole}
+        videos = _own_share(sorted(missing.items()))
+        blocks = _Blocks(videos, read_frames, self.block)
+        workers = min(workers, len(videos))
+        loader = DataLoader(blocks, None, num_workers=workers, in_order=False)
+        counts: dict[str, int] = {}
+        with tqdm(desc="Encoding", total=len(videos), disable=dist.get_rank() > 0, delay=2) as bar:
+            for name, part, frames in _in_step(loader):
+                entry = _entry(self.folder, name, part)
+                if frames is None:
+                    _write(entry, torch.empty(0), frames=counts.pop(name, 0))
+                    bar.update()
+                else:
+                    _write(entry, encode(frames).cpu())
+                    counts[name] = counts.get(name, 0) + len(frames)
+        return [found.get(path, ("",))[0] for path in paths]
 
-    def text(self, caption: str) -> Tensor:
-        """[tokens, channels], without padding."""
-        return safetensors.torch.load_file(self._text_entry(caption))["text"]
+    def _part(self, path: str, name: str, part: int) -> Any:
+        if not (file := _open(_entry(self.folder, name, part))):
+            raise BadFile(path, "is not in the cache; if it can be read, the next start adds it")
+        return file
+
+    def count(self, path: str, name: str) -> int:
+        return int(self._part(path, name, 0).metadata()["frames"])
+
+    def read(self, path: str, name: str, start: int, end: int) -> Tensor:
+        """The latents of these frames, in fp32. Nothing else is read."""
+        pieces = []
+        for first in range(start - start % self.block, end, self.block):
+            values = self._part(path, name, first // self.block + 1).get_slice("values")
+            pieces.append(values[max(start - first, 0) : min(end - first, self.block)].float())
+        return torch.cat(pieces)
+
+
+class TextCache:
+    def __init__(self, folder: Path, settings: Any) -> None:
+        self.folder = folder
+        self.settings = settings
+
+    def _entry(self, caption: str) -> Path:
+        return _entry(self.folder, _name(caption, self.settings))
+
+    def build(self, captions: Iterable[str], embed: Callable[[list[str]], list[Tensor]]) -> None:
+        """Adds what is missing. A collective."""
+        # A caption's batch moves its last bits, so batches depend on nothing but the captions.
+        ordered = sorted(set(captions), key=lambda caption: (len(caption), caption))
+        starts = _own_share(range(0, len(ordered), CAPTIONS_AT_ONCE))
+        for start in _in_step(tqdm(starts, "Embedding", disable=dist.get_rank() > 0, delay=2)):
+            batch = ordered[start : start + CAPTIONS_AT_ONCE]
+            if missing := {caption for caption in batch if not _open(self._entry(caption))}:
+                for caption, text in zip(batch, embed(batch), strict=True):
+                    if caption in missing:
+                        _write(self._entry(caption), text.cpu().clone())
+
+    def read(self, caption: str) -> Tensor:
+        """[tokens, channels] in fp32, without padding."""
+        if not (file := _open(self._entry(caption))):
+            raise BadFile(self._entry(caption), "is lost from the cache; the next start adds it")
+        return file.get_tensor("values").float()

@@ -1,7 +1,9 @@
 """Windows of face frames and of audio, several from each decode."""
 
 import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +13,11 @@ from .. import media
 from ..errors import BadFile
 from ..media.spectral import SYNC_HOP, sync_mel
 from ..schemas.syncnet import MELS_PER_SECOND, MIN_NEGATIVE_GAP, SyncDataConfig
-from .base import FileDataset, Item, list_split
+from .base import FileDataset, Item, validation_files
+from .latent_cache import LatentCache
+from .splits import list_split
 
+CACHE_BLOCK = 64  # frames
 VAL_WINDOWS = 64  # of one clip, at most
 MEL_MARGIN = 3  # mel frames; covers half an FFT and the pre-emphasis
 
@@ -28,9 +33,11 @@ def mel_windows(path: Path | str, starts: np.ndarray, cfg: SyncDataConfig) -> Te
     return torch.stack([mel[None, :, at : at + cfg.mel_length] for at in positions - first])
 
 
-def visible_part(frame: np.ndarray, cfg: SyncDataConfig) -> np.ndarray:
-    # Latents are cut after encoding, so the VAE sees the whole face.
-    return frame[len(frame) // 2 :] if cfg.lower_half and not cfg.latent_space else frame
+def visible_part(frames: Any, cfg: SyncDataConfig) -> Any:
+    """Of an array or a tensor [..., H, W, 3]."""
+    if not cfg.lower_half or cfg.latent_space:  # latents are cut after the VAE has seen all
+        return frames
+    return frames[..., frames.shape[-3] // 2 :, :, :]
 
 
 def spaced_choice(rng: np.random.Generator, positions: int, count: int) -> np.ndarray:
@@ -41,13 +48,15 @@ def spaced_choice(rng: np.random.Generator, positions: int, count: int) -> np.nd
 
 class _Clips(FileDataset):
     """An item is
-    frames   uint8 [frames, height, width, 3], each needed frame once
+    frames   uint8 [frames, height, width, 3], each needed frame once; from the cache, `latents`
     windows  [windows, num_frames], indices into `frames`
     mels     [windows, 1, 80, mel_length]
     """
 
     def __init__(self, cfg: SyncDataConfig, split: str, min_length: int = 1) -> None:
         self.cfg = cfg
+        self.cache: LatentCache | None = None
+        self.entries = np.array([], "S")  # each file's name in the cache
         super().__init__(list_split(cfg, split, media.VIDEO_SUFFIXES), min_length)
 
     def count_starts(self, path: str, windows: int) -> int:
@@ -58,22 +67,32 @@ class _Clips(FileDataset):
             raise BadFile(path, f"{reason} (data.windows_per_clip, data.num_frames)")
         return frames - self.cfg.num_frames + 1
 
-    def read(self, path: str, starts: np.ndarray, audio_starts: np.ndarray, room: int) -> Item:
-        cfg = self.cfg
-        first = int(starts[0])
-        mels = mel_windows(path, audio_starts, cfg)
-        needed, windows = np.unique(
-            starts[:, None] + np.arange(cfg.num_frames), return_inverse=True
-        )
-        reader = media.read_frames(path, cfg.video_fps, first, (cfg.resolution, cfg.resolution))
-        decoded = list(itertools.islice(reader, int(needed[-1]) - first + 1))
-        if len(decoded) <= needed[-1] - first:
+    def frames(self, path: str, start: int = 0) -> Iterator[np.ndarray]:
+        return media.read_frames(path, self.cfg.video_fps, start, (self.cfg.resolution,) * 2)
+
+    def read(self, index: int, starts: np.ndarray, audio_starts: np.ndarray, room: int) -> Item:
+        """With `room` frames, so that items can be batched."""
+        path = self.path(index)
+        windows = starts[:, None] + np.arange(self.cfg.num_frames)
+        needed, slots = np.unique(windows, return_inverse=True)
+        first = int(needed[0])
+        end = int(needed[-1]) + 1
+        item = {
+            "windows": torch.tensor(slots.reshape(windows.shape)),
+            "mels": mel_windows(path, audio_starts, self.cfg),
+        }
+        stretch: Any = []
+        if not self.cache:
+            decoded = itertools.islice(self.frames(path, first), end - first)
+            stretch = [visible_part(frame, self.cfg) for frame in decoded]
+        elif end <= self.cache.count(path, entry := self.entries[index].decode()):
+            stretch = self.cache.read(path, entry, first, end).numpy()
+        if len(stretch) < end - first:
             raise BadFile(path, "ends before its header says; it may be cut short")
-        frames = np.zeros((room, *visible_part(decoded[0], cfg).shape), np.uint8)
-        for slot, index in enumerate(needed):
-            frames[slot] = visible_part(decoded[index - first], cfg)
-        windows = windows.reshape(len(starts), -1)
-        return {"frames": torch.from_numpy(frames), "windows": torch.tensor(windows), "mels": mels}
+        frames = np.zeros((room, *stretch[0].shape), stretch[0].dtype)
+        for slot, frame_index in enumerate(needed):
+            frames[slot] = stretch[frame_index - first]
+        return item | {"latents" if self.cache else "frames": torch.from_numpy(frames)}
 
 
 class TrainWindows(_Clips):
@@ -101,7 +120,7 @@ class TrainWindows(_Clips):
             far_enough = np.abs(np.arange(span) - starts[n]) >= MIN_NEGATIVE_GAP
             audio_starts[n] = rng.choice(np.flatnonzero(far_enough))
         room = min(count * cfg.num_frames, cfg.span_frames + cfg.num_frames - 1)
-        item = self.read(path, first + starts, first + audio_starts, room)
+        item = self.read(index, first + starts, first + audio_starts, room)
         return item | {"in_sync": torch.from_numpy(in_sync)}
 
 
@@ -115,4 +134,22 @@ class ValWindows(_Clips):
         positions = self.count_starts(self.path(index), 2)
         count = min(VAL_WINDOWS, positions)
         starts = rng.integers(positions - count + 1) + np.arange(count)
-        return self.read(self.path(index), starts, starts, count + self.cfg.num_frames - 1)
+        return self.read(index, starts, starts, count + self.cfg.num_frames - 1)
+
+
+def use_cache(
+    train_set: TrainWindows, val_set: ValWindows, encode: Callable[[Tensor], Tensor], vae: Any
+) -> None:
+    """Encodes each clip once, and has both sets read the latents. A collective.
+
+    `vae` is what identifies the encoder.
+    """
+    cfg = train_set.cfg
+    folder = Path(cfg.latent_cache_dir or Path(cfg.train_output_dir, "cache"))
+    cache = LatentCache(folder, (cfg.video_fps, cfg.resolution, cfg.lower_half, vae), CACHE_BLOCK)
+    all_files = list(range(len(train_set.paths)))
+    for dataset, files in ((train_set, all_files), (val_set, validation_files(val_set, cfg))):
+        paths = [dataset.path(index) for index in files]
+        dataset.entries = np.zeros(len(dataset.paths), "S32")
+        dataset.entries[files] = cache.build(paths, dataset.frames, encode, cfg.num_workers)
+        dataset.cache = cache

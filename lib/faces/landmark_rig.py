@@ -14,7 +14,6 @@ SHELL_CENTRE = np.array([0, -0.025, 0.02])
 NECK_PIVOT = np.array([0, 0.09, 0.04])
 FACE_LIMIT = 0.003  # of a face Gaussian's offset and scale; looser ones smear the mouth
 BODY_LIMIT = 0.04  # of the others' offsets
-FRAMES_PER_CLIP = 64
 
 
 class _Part(NamedTuple):
@@ -122,12 +121,16 @@ def _shoulders(count: int) -> _Part:
 
 def fit_rig(clips: Sequence[np.ndarray], triangles: np.ndarray, cfg: RigConfig) -> Rig:
     """From each training clip's faces in the camera's space, [F, 478, 3]."""
-    clips = [clip[:: -(-len(clip) // FRAMES_PER_CLIP)] for clip in clips]
     rough = np.mean([canonical(clip[0]) for clip in clips], 0)
-    shapes = [unpose(clip, rough)[0] for clip in clips]
-    template = np.mean([clip.mean(0) for clip in shapes], 0)
-    changes = np.concatenate([clip - clip.mean(0) for clip in shapes]).reshape(-1, template.size)
-    components = np.linalg.eigh(changes.T @ changes)[1][:, ::-1][:, : cfg.expressions]
+    means = []
+    covariance = np.zeros((rough.size, rough.size))
+    for clip in clips:
+        shapes, _ = unpose(clip, rough)
+        means.append(shapes.mean(0))
+        changes = (shapes - means[-1]).reshape(len(shapes), -1)
+        covariance += changes.T @ changes
+    template = np.mean(means, 0)
+    components = np.linalg.eigh(covariance)[1][:, ::-1][:, : cfg.expressions]
 
     def share(percent: int) -> int:
         return cfg.points * percent // 100

@@ -1,6 +1,5 @@
 """The coded audio file: a header, then packed codes. docs/codec.md gives the layout."""
 
-import hashlib
 import math
 import struct
 import zlib
@@ -14,11 +13,12 @@ from einops import rearrange
 from torch import Tensor
 
 from .. import media
-from ..errors import BadFile, require
+from ..errors import BadFile, check_version
 from ..files import atomic_file
 from ..media.streaming import in_blocks
-from ..models.codec.model import Codec
+from ..models.saved import read_saved, versions_folder
 from ..schemas.codec import MAX_RATE
+from .codec import AudioCodec
 
 MAGIC = b"QNTC"
 VERSION = 1
@@ -40,14 +40,6 @@ class Header(NamedTuple):
     frames: int
 
 
-def fingerprint(model: Codec) -> bytes:
-    weights = sorted(model.decoder.state_dict().items())
-    digest = hashlib.blake2b(digest_size=8)
-    for tensor in (model.quantizer.codebooks, *(tensor for _, tensor in weights)):
-        digest.update(tensor.cpu().numpy().tobytes())
-    return digest.digest()
-
-
 def pack(codes: np.ndarray, bits: int) -> bytes:
     return np.packbits(codes.reshape(-1, 1) >> np.arange(bits) & 1, bitorder="little").tobytes()
 
@@ -63,18 +55,13 @@ def _check_limits(path: Path, rate: int, channels: int, seconds: float) -> None:
         raise BadFile(path, f"is outside the limits of {limits}")
 
 
-def encode_file(model: Codec, source: Path, target: Path, kbps: float) -> None:
-    cfg = model.cfg
+def encode_file(codec: AudioCodec, source: Path, target: Path, kbps: float | None) -> None:
+    cfg = codec.cfg
     info = media.audio_info(source)
     samples = 0
     frames = 0
-    lowest = cfg.codebook_rate / 1000
-    highest = cfg.bandwidths[-1]
-    require(
-        lowest <= kbps <= highest, f"--kbps must be from {lowest:g} to {highest:g} for this model"
-    )
     _check_limits(source, info.rate, info.channels, info.seconds)
-    codebooks = max(cfg.codebooks_at(kbps), 1)
+    codebooks = codec.codebooks_at(kbps)
     streams = math.ceil(info.channels / cfg.channels)
     # A stereo model codes an odd channel out as both of its sides.
     rows = np.minimum(np.arange(streams * cfg.channels), info.channels - 1).reshape(streams, -1)
@@ -88,16 +75,17 @@ def encode_file(model: Codec, source: Path, target: Path, kbps: float) -> None:
             yield np.zeros((info.channels, 100), np.float32)
 
     pieces = media.resample(counted(), info.channels, info.rate, cfg.sample_rate)
-    waves = (torch.from_numpy(piece[rows]).to(model.quantizer.usage.device) for piece in pieces)
+    waves = (torch.from_numpy(piece[rows]) for piece in pieces)
+    codec.keep()
     with atomic_file(target) as temporary, open(temporary, "w+b") as file:
         file.seek(LAYOUT.size)
-        for codes in in_blocks(model.encode(waves, codebooks), BLOCK_FRAMES):
+        for codes in in_blocks(codec.encode_stream(waves, kbps), BLOCK_FRAMES):
             file.write(pack(rearrange(codes, "s q t -> t s q").cpu().numpy(), cfg.bits))
             frames += codes.shape[-1]
         size = file.tell()
         sizes = (info.rate, info.channels, codebooks, samples, frames)
         file.seek(0)
-        file.write(LAYOUT.pack(MAGIC, VERSION, fingerprint(model), *sizes))
+        file.write(LAYOUT.pack(MAGIC, VERSION, codec.fingerprint, *sizes))
         file.write(_checksum(file, size))
 
 
@@ -110,17 +98,16 @@ def _checksum(file: BinaryIO, size: int) -> bytes:
     return crc.to_bytes(CHECKSUM_BYTES, "little")
 
 
-def _read_header(model: Codec, path: Path, file: BinaryIO) -> Header:
-    cfg = model.cfg
+def _read_header(codec: AudioCodec, path: Path, file: BinaryIO) -> Header:
+    cfg = codec.cfg
     data = file.read(LAYOUT.size)
     if not data.startswith(MAGIC):
         raise BadFile(path, "was not written by `tools.codec encode`")
     if len(data) < LAYOUT.size:
         raise BadFile(path, "is cut short")
     header = Header(*LAYOUT.unpack(data))
-    if header.version > VERSION:
-        raise BadFile(path, "was written by a newer Quintet")
-    if header.model != fingerprint(model):
+    check_version(path, header.version, VERSION)
+    if header.model != codec.fingerprint:
         raise BadFile(path, "was coded by another model")
     seconds = header.samples / max(header.rate, 1)
     _check_limits(path, header.rate, header.channels, seconds)
@@ -148,11 +135,27 @@ def _exactly(samples: int, channels: int, pieces: Iterable[np.ndarray]) -> Itera
         yield np.zeros((channels, samples), np.float32)
 
 
-def decode_file(model: Codec, source: Path, target: Path) -> None:
+def _codec_of(path: Path, codec: AudioCodec) -> AudioCodec:
+    """The earlier version of `codec` that wrote this file, if there is one."""
+    with open(path, "rb") as file:
+        header = Header(*LAYOUT.unpack(file.read(LAYOUT.size).ljust(LAYOUT.size)))
+    earlier = versions_folder(codec.saved) / header.model.hex()
+    if header.model == codec.fingerprint or not earlier.exists():
+        return codec
+    return AudioCodec(read_saved(earlier), codec.device)
+
+
+def is_coded(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def decode_file(codec: AudioCodec, source: Path, target: Path) -> None:
     """Writes audio at the rate, channel count and length of the file that was coded."""
-    cfg = model.cfg
+    codec = _codec_of(source, codec)
+    cfg = codec.cfg
     with open(source, "rb") as file:
-        header = _read_header(model, source, file)
+        header = _read_header(codec, source, file)
         shape = math.ceil(header.channels / cfg.channels), header.codebooks
 
         def blocks() -> Iterator[Tensor]:
@@ -160,9 +163,11 @@ def decode_file(model: Codec, source: Path, target: Path) -> None:
                 count = min(BLOCK_FRAMES, header.frames - at) * math.prod(shape)
                 codes = unpack(file.read(math.ceil(count * cfg.bits / 8)), count, cfg.bits)
                 block = rearrange(codes.reshape(-1, *shape), "t s q -> s q t")
-                yield torch.from_numpy(block).to(model.quantizer.usage.device)
+                yield torch.from_numpy(block)
 
-        waves = (w.flatten(0, 1)[: header.channels].cpu().numpy() for w in model.decode(blocks()))
+        waves = (
+            w.flatten(0, 1)[: header.channels].cpu().numpy() for w in codec.decode_stream(blocks())
+        )
         pieces = media.resample(waves, header.channels, cfg.sample_rate, header.rate)
         audio = _exactly(header.samples, header.channels, pieces)
         media.write_audio(target, audio, header.rate, header.channels)

@@ -1,5 +1,6 @@
 """Frozen models from the Hugging Face hub or a folder."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..manifest import Manifest
+
+MODEL_SUFFIXES = (".bin", ".json", ".model", ".safetensors")
+MODEL_BYTES_READ = 1 << 29  # of each file
 
 
 def load_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
@@ -32,6 +37,24 @@ def pretrained_file(name: str, file: str, key: str) -> Path:
         raise UserError(
             f"{key}: {name} is not a folder, nor a model on the hub ({reason})"
         ) from None
+
+
+def portable(name: str) -> str:
+    """For an export, which must find a model's folder from wherever it is used."""
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
+def model_manifest(name: str) -> Manifest:
+    """A folder is known by its files, and a model on the hub by its name."""
+    if not os.path.isdir(name):
+        return Manifest([b"/hub/"], [name])
+    files = sorted(path for path in Path(name).iterdir() if path.suffix in MODEL_SUFFIXES)
+    return Manifest([bytes(path) for path in files], budget=MODEL_BYTES_READ)
+
+
+def revision(name: str) -> str:
+    """The commit of a model on the hub."""
+    return "" if os.path.isdir(name) else pretrained_file(name, "config.json", name).parent.name
 
 
 def load_vae(name: str, key: str) -> Any:

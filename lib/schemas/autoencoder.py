@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import FREE, POSITIVE, Count, Positive, Weight
+from ..config import BOUND, FREE, POSITIVE, Count, Positive, Weight
 from ..errors import require
 from .common import Config, DataConfig, PatchDiscriminatorConfig
 
@@ -12,13 +12,13 @@ PATCH_REACH = 24  # the least that the discriminator's convolutions can reduce
 
 @dataclass
 class MelConfig:
-    sample_rate: Count = 16000
-    n_fft: Count = 1024
-    hop: Count = 256
-    bands: Count = 80
-    low: Weight = 0.0
-    high: Positive = 8000.0
-    floor: Positive = 1e-5
+    sample_rate: Annotated[Count, BOUND] = 16000
+    n_fft: Annotated[Count, BOUND] = 1024
+    hop: Annotated[Count, BOUND] = 256
+    bands: Annotated[Count, BOUND] = 80
+    low: Annotated[Weight, BOUND] = 0.0
+    high: Annotated[Positive, BOUND] = 8000.0
+    floor: Annotated[Positive, BOUND] = 1e-5
 
 
 @dataclass
@@ -28,7 +28,7 @@ class AutoencoderModelConfig:
     )
     blocks: Count = 2
     latent_channels: Count = 4
-    norm_groups: Count = 32
+    norm_groups: Annotated[Count, BOUND] = 32
 
     @property
     def stride(self) -> int:
@@ -38,6 +38,7 @@ class AutoencoderModelConfig:
 @dataclass
 class MelDataConfig(DataConfig):
     crop_frames: Count = 624
+    val_seconds: Positive = 60.0  # of each validation file, at most
 
 
 @dataclass

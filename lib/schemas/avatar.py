@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import FREE, NOT_NEGATIVE, Count, Rule, one_of, walk
+from ..config import BOUND, FREE, NOT_NEGATIVE, Count, Rule, one_of, walk
 from ..errors import require
 from .common import Config, DataConfig, OptimizerConfig, PatchDiscriminatorConfig
 
@@ -29,14 +29,14 @@ class RigConfig:
 @dataclass
 class AvatarModelConfig:
     encoder: str = "facebook/dinov2-large"
-    encoder_layers: Annotated[list[int], NOT_NEGATIVE] = field(
+    encoder_layers: Annotated[list[int], NOT_NEGATIVE, BOUND] = field(
         default_factory=lambda: [4, 11, 17, 23]
     )
     train_encoder: bool = True
     width: Count = 1024
     depth: Count = 10
-    heads: Count = 16
-    attention: Annotated[str, one_of("cross", "joint")] = "cross"
+    heads: Annotated[Count, BOUND] = 16
+    attention: Annotated[str, one_of("cross", "joint"), BOUND] = "cross"
     sample_photo: bool = True  # give each point the colour that the photo has there
     gradient_checkpointing: Annotated[bool, FREE] = False
     splatter: Annotated[str, one_of("auto", "torch", "gsplat"), FREE] = "auto"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..config import BOUND, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
 from .common import Config, DataConfig, DiscriminatorConfig, OptimizerConfig
 
@@ -15,17 +15,19 @@ BITS = Rule(lambda size: size in [2**bits for bits in range(1, 17)], "a power of
 
 @dataclass
 class CodecModelConfig:
-    sample_rate: Annotated[int, Rule(lambda n: 1000 <= n <= MAX_RATE, "1000 to 384000")] = 24000
-    channels: Annotated[int, Rule(lambda count: count in (1, 2), "1 or 2")] = 1
-    causal: bool = True
-    filters: Count = 32
-    dimension: Count = 128
-    strides: Annotated[list[int], POSITIVE] = field(default_factory=lambda: [8, 5, 4, 2])
-    residual_layers: Natural = 1
-    lstm_layers: Count = 2
-    conv_skip: bool = False
-    pad_mode: Annotated[str, one_of("constant", "reflect")] = "constant"
-    codebook_size: Annotated[int, BITS] = 1024
+    sample_rate: Annotated[int, Rule(lambda n: 1000 <= n <= MAX_RATE, "1000 to 384000"), BOUND] = (
+        24000
+    )
+    channels: Annotated[int, Rule(lambda count: count in (1, 2), "1 or 2"), BOUND] = 1
+    causal: Annotated[bool, BOUND] = True
+    filters: Annotated[Count, BOUND] = 32
+    dimension: Annotated[Count, BOUND] = 128
+    strides: Annotated[list[int], POSITIVE, BOUND] = field(default_factory=lambda: [8, 5, 4, 2])
+    residual_layers: Annotated[Natural, BOUND] = 1
+    lstm_layers: Annotated[Count, BOUND] = 2
+    conv_skip: Annotated[bool, BOUND] = False
+    pad_mode: Annotated[str, one_of("constant", "reflect"), BOUND] = "constant"
+    codebook_size: Annotated[int, BITS, BOUND] = 1024
     bandwidths: Annotated[list[float], POSITIVE] = field(  # kbit/s; the last sets the codebooks
         default_factory=lambda: [1.5, 3.0, 6.0, 12.0, 24.0]
     )

@@ -6,13 +6,16 @@ from typing import Annotated
 from ..config import FREE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
 
+Paths = Annotated[list[str], FREE]
+
 
 @dataclass
 class DataConfig:
-    train_data_dir: list[str] = field(default_factory=list)  # one folder, or several
-    train_fileslist: list[str] = field(default_factory=list)  # used in place of the folders
-    val_data_dir: list[str] = field(default_factory=list)
-    val_fileslist: list[str] = field(default_factory=list)
+    # Paths are free because a resumed run is held to the files' content instead.
+    train_data_dir: Paths = field(default_factory=list)  # one folder, or several
+    train_fileslist: Paths = field(default_factory=list)  # used in place of the folders
+    val_data_dir: Paths = field(default_factory=list)
+    val_fileslist: Paths = field(default_factory=list)
     train_output_dir: Annotated[str, FREE] = ""
     # These two are free because a resumed run is held to the global batch instead.
     batch_size: Annotated[Count, FREE] = 8
@@ -36,8 +39,12 @@ class OptimizerConfig:
     beta2: Share = 0.999
     weight_decay: Weight = 0.01
     warmup_steps: Natural = 0
-    decay_steps: Natural = 0  # the step at which a cosine decay ends; 0 keeps the rate constant
+    decay_steps: Natural = 0  # the step at which a cosine decay ends; 0 keeps lr constant
     final_lr_ratio: Share = 0.02
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return self.beta1, self.beta2
 
     def check(self, key: str) -> None:
         require(
@@ -48,7 +55,7 @@ class OptimizerConfig:
 
 @dataclass
 class DiscriminatorConfig:
-    """It learns alone at first; then its verdict counts, more and more."""
+    """It learns alone at first; then the adversarial loss is ramped in."""
 
     enabled: bool = True
     start_step: Count = 1
@@ -64,7 +71,7 @@ class DiscriminatorConfig:
         since = step - self.start_step
         return self.enabled and since >= 0 and since % self.every == 0
 
-    def ramp_at(self, step: int) -> float:
+    def adv_scale_at(self, step: int) -> float:
         adv_scale = (step + 1 - self.start_step - self.warmup_steps) / self.ramp_steps
         return min(max(adv_scale, 0.0), 1.0) if self.enabled else 0.0
 
@@ -82,6 +89,7 @@ class RunConfig:
     validation_steps: Annotated[Count, FREE] = 2500
     log_steps: Annotated[Count, FREE] = 50
     max_skipped_steps: Annotated[Count, FREE] = 50  # non-finite steps in a row that end the run
+    validate_only: Annotated[bool, FREE] = False  # score ckpt.init_from, and write nothing
     seed: Natural = 42
     deterministic: Annotated[bool | None, FREE] = None  # unset: on for the CPU, off for a GPU
     compile: Annotated[bool, FREE] = False
@@ -102,6 +110,7 @@ class CheckpointConfig:
     ] = 0
     resume_ckpt_path: Annotated[str, FREE] = ""
     init_from: Annotated[str, FREE] = ""
+    accept_changes: Annotated[str, FREE] = ""  # the token that a refusal of changed files gives
     init_may_differ: Annotated[list[str], FREE] = field(default_factory=list)
 
 
@@ -114,5 +123,8 @@ class Config:
 
     def check(self) -> None:
         """Rules that span several keys."""
-        require(self.data.train_output_dir, "set data.train_output_dir")
+        if self.run.validate_only:
+            require(self.ckpt.init_from, "run.validate_only needs ckpt.init_from")
+        else:
+            require(self.data.train_output_dir, "set data.train_output_dir")
         self.optimizer.check("optimizer")

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import FREE, POSITIVE, Count, Natural, Positive, Share, Weight, one_of
+from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Share, Weight, one_of
 from ..errors import require
 from .common import Config, DataConfig, OptimizerConfig
 
 SCHEDULERS = {"iddpm": ("ddim", "ddpm", "dpm++"), "flow": ("euler", "dpm++")}  # default first
+SCHEDULER = one_of("", "ddim", "ddpm", "dpm++", "euler")
 
 
 @dataclass
 class VideoDataConfig(DataConfig):
-    root: str = ""  # of the CSV's relative paths; empty: the CSV's folder
+    root: Annotated[str, FREE] = ""  # of the CSV's relative paths; empty: the CSV's folder
     num_frames: Count = 16
     frame_interval: Count = 3
     height: Count = 256
@@ -23,6 +24,10 @@ class VideoDataConfig(DataConfig):
     def sources(self, split: str) -> tuple[list[str], list[str]]:
         lists = getattr(self, f"{split}_fileslist")
         require(lists, f"set data.{split}_fileslist to a CSV of paths and captions")
+        require(
+            not getattr(self, f"{split}_data_dir"),
+            f"data.{split}_data_dir has no captions; use only data.{split}_fileslist",
+        )
         return [], lists
 
 
@@ -31,7 +36,8 @@ class EncodersConfig:
     vae: str = "stabilityai/sd-vae-ft-mse"
     text: str = "DeepFloyd/t5-v1_1-xxl"
     max_tokens: Count = 120
-    normalise_text: bool = False
+    normalise_text: Annotated[bool, BOUND] = False
+    clean_text: Annotated[bool, BOUND] = False  # lower-case and clean captions as Open-Sora does
     cache: Annotated[bool, FREE] = True
     cache_dir: Annotated[str, FREE] = ""  # empty: in the run folder
 
@@ -40,8 +46,8 @@ class EncodersConfig:
 class STDiTConfig:
     width: Count = 1152
     depth: Count = 28
-    heads: Count = 16
-    patch: Annotated[list[int], POSITIVE] = field(default_factory=lambda: [1, 2, 2])
+    heads: Annotated[Count, BOUND] = 16
+    patch: Annotated[list[int], POSITIVE, BOUND] = field(default_factory=lambda: [1, 2, 2])
     space_scale: Positive = 1.0
     time_scale: Positive = 1.0
     train_only_temporal: bool = False
@@ -67,8 +73,15 @@ class SampleConfig:
     prompts: Annotated[list[str], FREE] = field(default_factory=list)  # empty: validation captions
     steps: Annotated[Count, FREE] = 50
     guidance: Annotated[Weight, FREE] = 7.0
-    scheduler: Annotated[str, FREE] = ""  # empty: the default for diffusion.kind
+    scheduler: Annotated[str, SCHEDULER, FREE] = ""  # empty: the default for diffusion.kind
     fps: Annotated[Positive, FREE] = 8.0
+
+    def check(self, kind: str) -> None:
+        require(
+            self.scheduler in ("", *SCHEDULERS[kind]),
+            f"sample.scheduler must be one of {', '.join(SCHEDULERS[kind])} for {kind}",
+        )
+        require(0 < self.steps < 1000, "sample.steps must be from 1 to 999")
 
 
 @dataclass
@@ -88,7 +101,6 @@ class DiTConfig(Config):
         super().check()
         data = self.data
         model = self.model
-        schedulers = SCHEDULERS[self.diffusion.kind]
         require(len(model.patch) == 3, "model.patch must be [frames, height, width]")
         require(
             model.width % model.heads == model.width % 4 == 0,
@@ -102,8 +114,4 @@ class DiTConfig(Config):
             not 0 < data.max_frames < data.num_frames,
             "data.max_frames must be at least data.num_frames, or 0",
         )
-        require(
-            self.sample.scheduler in ("", *schedulers),
-            f"sample.scheduler must be one of {', '.join(schedulers)} for {self.diffusion.kind}",
-        )
-        require(self.sample.steps < 1000, "sample.steps must be below 1000")
+        self.sample.check(self.diffusion.kind)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from ..config import FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
 from .common import CheckpointConfig, Config, DataConfig
 
@@ -21,22 +21,27 @@ def _is_factor(factor: Any) -> bool:
 class EncoderConfig:
     in_channels: Count = 1
     block_out_channels: Annotated[list[int], POSITIVE] = field(default_factory=list)
-    downsample_factors: Annotated[list[Any], Rule(_is_factor, "strides such as 2 or [2, 1]")] = (
-        field(default_factory=list)
-    )
+    downsample_factors: Annotated[
+        list[Any], Rule(_is_factor, "strides such as 2 or [2, 1]"), BOUND
+    ] = field(default_factory=list)
     attn_blocks: list[int] = field(default_factory=list)  # 1 for each stage that ends in attention
     dropout: Share = 0.0
-    norm_groups: Count = 32
-    out_norm_groups: Count = 32  # the last norm sees a 1x1 map, so a narrow encoder needs fewer
+    norm_groups: Annotated[Count, BOUND] = 32
+    out_norm_groups: Annotated[Count, BOUND] = (
+        32  # the last norm sees a 1x1 map, so a narrow encoder needs fewer
+    )
+
+    def __post_init__(self) -> None:
+        self.attn_blocks = self.attn_blocks or [0] * len(self.block_out_channels)
+        if all(map(_is_factor, self.downsample_factors)):  # or its rule will refuse it
+            self.downsample_factors = [
+                [int(n) for n in factor] if isinstance(factor, list) else int(factor)
+                for factor in self.downsample_factors
+            ]
 
     def check(self, key: str) -> None:
         widths = self.block_out_channels
         require(widths, f"set {key}.block_out_channels")
-        self.attn_blocks = self.attn_blocks or [0] * len(widths)
-        self.downsample_factors = [
-            [int(n) for n in factor] if isinstance(factor, list) else int(factor)
-            for factor in self.downsample_factors
-        ]
         require(
             len(widths) == len(self.downsample_factors) == len(self.attn_blocks),
             f"{key}: block_out_channels, downsample_factors and attn_blocks differ in length",
@@ -67,9 +72,10 @@ class SyncModelConfig:
 class SyncDataConfig(DataConfig):
     num_frames: Count = 16
     resolution: Count = 256
-    lower_half: bool = True
+    lower_half: Annotated[bool, BOUND] = True
     latent_space: bool = False
-    video_fps: Count = 25
+    latent_cache_dir: Annotated[str, FREE] = ""  # empty: in the run folder
+    video_fps: Annotated[Count, BOUND] = 25
     audio_sample_rate: Annotated[int, Rule(lambda rate: rate == 16000, "16000")] = 16000
     windows_per_clip: Natural = 0  # 0: the most, up to 8, that divide batch_size
     span_frames: Count = 48  # one clip's windows start within this many frames

@@ -83,8 +83,12 @@ def test_init_from_an_export_or_a_checkpoint(trainers, tmp_path):
     saved = jobs.checkpoint(run, jobs.STEPS)["state_dict"] | {"logvar": torch.zeros(())}
     for source in ("export", f"checkpoints/checkpoint-{jobs.STEPS}.pt"):
         model = MelAutoencoder(cfg)
-        init_autoencoder(model, str(run / source), [])
+        cfg.ckpt.init_from = str(run / source)
+        init_autoencoder(model, cfg)
         torch.testing.assert_close(dict(model.state_dict()), dict(saved))
     cfg.model.norm_groups = 4
-    with pytest.raises(UserError, match=r"needs model\.norm_groups=2"):
-        init_autoencoder(MelAutoencoder(cfg), str(run / "export"), [])
+    cfg.mel.hop = 128
+    for source in ("export", f"checkpoints/checkpoint-{jobs.STEPS}.pt"):
+        cfg.ckpt.init_from = str(run / source)
+        with pytest.raises(UserError, match=r"Add mel\.hop=256 model\.norm_groups=2,"):
+            init_autoencoder(MelAutoencoder(cfg), cfg)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from lib import media
 from lib.config import read_config
-from lib.datasets.avatar import open_heads
+from lib.datasets.avatar import build_rig, open_heads
 from lib.faces.clips import read_crop, read_track
 from lib.faces.geometry import CAMERA, project
 from lib.schemas.avatar import AvatarConfig
@@ -21,9 +21,9 @@ def test_the_rig_ignores_validation_data_and_targets_are_not_the_source(trainers
     data, rigs = trainers("avatar").data, []
     for split in ("train", "val"):
         folders = [f"data.train_data_dir={data}/train", f"data.val_data_dir={data}/{split}"]
-        rig, _, val_set = open_heads(
-            read_config(AvatarConfig, jobs.ROOT / "configs/avatar/demo.yaml", folders), 1
-        )
+        cfg = read_config(AvatarConfig, jobs.ROOT / "configs/avatar/demo.yaml", folders)
+        rig = build_rig(cfg)
+        val_set = open_heads(cfg, "val", rig)
         rigs.append(rig.state_dict())
     torch.testing.assert_close(*rigs, rtol=0, atol=0)
     for seed in range(50):

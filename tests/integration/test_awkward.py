@@ -13,7 +13,7 @@ from lib.errors import BadFile
 from lib.faces.clips import read_track
 from lib.inference.coded_audio import decode_file, encode_file
 from tests import jobs
-from tests.unit.test_codec import tiny_codec
+from tests.unit.test_codec import as_trained, tiny_codec
 from tests.unit.test_media import SENTENCE, VARIANTS, lag
 
 
@@ -52,7 +52,11 @@ def named(text, facts):
 
 
 def test_coding_keeps_rate_channels_and_length(facts, tmp_path):
-    model, coded, recon = tiny_codec(), tmp_path / "coded", tmp_path / "reconstructed.wav"
+    model, coded, recon = (
+        as_trained(tiny_codec()),
+        tmp_path / "coded",
+        tmp_path / "reconstructed.wav",
+    )
     for path in facts:
         if path in mute(facts):
             with pytest.raises(BadFile, match="has no audio"):

@@ -10,8 +10,11 @@ import pytest
 import torch
 import yaml
 
+import quintet
+from lib.checkpoint import saved_steps
+from lib.models.saved import read_saved
 from tests import jobs
-from tests.jobs import SAVE_STEPS, STEPS, checkpoint, metrics, saved_steps
+from tests.jobs import SAVE_STEPS, STEPS, checkpoint, metrics
 
 # A loss that falls from the first step, and by how much.
 FALLS = {
@@ -54,7 +57,7 @@ def test_the_run_folder_is_complete(trainer):
 def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(trainer, tmp_path):
     folder = tmp_path / "run"
     endless = "run.max_train_steps=100000", "ckpt.save_ckpt_steps=100000", "data.num_workers=1"
-    job = trainer.start(folder, *endless, ranks=2)
+    job = trainer.start(folder, *endless, "run.validation_steps=100000", ranks=2)
     jobs.wait_for(lambda: metrics(folder), job)
     job.send_signal(signal.SIGTERM)
     job.wait(25)  # torchrun kills after 30 s
@@ -107,8 +110,8 @@ def test_half_precision_follows_full_precision(trainer, tmp_path, dtype):
     assert bool(checkpoint(tmp_path, start + 2)["scaler"]) == (dtype == "fp16")
 
 
-def test_a_mistyped_key_fails(trainer, tmp_path):
-    done = trainer.train(tmp_path / "run", "optimizer.lrr=1", check=False)
+def test_a_mistyped_key_fails(trainers, tmp_path):
+    done = trainers("codec").train(tmp_path / "run", "optimizer.lrr=1", check=False)
     jobs.assert_refused(done, "optimizer.lrr", "did you mean lr?")
     assert not (tmp_path / "run").exists()
 
@@ -146,3 +149,47 @@ def test_a_non_finite_loss_on_one_rank_is_skipped_by_all_until_there_are_too_man
     assert any(
         not torch.equal(after[name], skipped[name]) for name in after if "/state_dict" in name
     )
+
+
+def files_of(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_validate_only_repeats_the_runs_scores_without_training_data(trainer, tmp_path):
+    before = files_of(trainer.unbroken)
+    expected = {k: v for k, v in metrics(trainer.unbroken)[-1].items() if "val/" in k}
+    absent = f"data.train_{'fileslist' if trainer.name == 'dit' else 'data_dir'}=absent"
+    for source, ranks in (("export", 1), (f"checkpoints/checkpoint-{STEPS}.pt", 3)):
+        settings = "run.validate_only=true", f"ckpt.init_from={trainer.unbroken / source}", absent
+        done = trainer.train(trainer.unbroken, *settings, ranks=ranks)
+        assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx(expected, rel=1e-3)
+    assert files_of(trainer.unbroken) == before
+
+
+def test_exporting_a_checkpoint_gives_the_runs_own_export(trainer, tmp_path):
+    done = jobs.tool("export", trainer.unbroken, tmp_path / "best")
+    assert f"checkpoint-{STEPS}.pt" in done.stdout
+    jobs.tool("export", trainer.unbroken, tmp_path / "earlier", "--step", SAVE_STEPS)
+    own, best, earlier = map(
+        read_saved, (trainer.unbroken, *(tmp_path / n for n in ("best", "earlier")))
+    )
+    torch.testing.assert_close(best.weights, own.weights, rtol=0, atol=0)
+    assert (best.config, best.files) == (own.config, own.files)
+    assert any(not torch.equal(earlier.weights[name], own.weights[name]) for name in own.weights)
+    assert type(quintet.load(tmp_path / "earlier")) is type(quintet.load(trainer.unbroken))
+
+
+def test_a_failed_validation_loses_no_step_and_is_made_up(trainer, tmp_path):
+    folder = shutil.copytree(trainer.unbroken, tmp_path / "run")
+    (folder / "checkpoints" / f"checkpoint-{STEPS}.pt").unlink()
+    shutil.rmtree(folder / "export")
+    shutil.rmtree(folder / "samples")
+    (folder / "samples").touch()  # in the way
+    done = trainer.train(folder, ranks=2, check=False)
+    assert done.returncode and "samples" in done.stderr and "val/files" not in metrics(folder)[-1]
+    jobs.assert_same_state(folder, trainer.unbroken, STEPS)
+
+    (folder / "samples").unlink()
+    done = trainer.train(folder, ranks=2)
+    assert f"at step {STEPS}" in done.stdout and learned(folder) == learned(trainer.unbroken)
+    assert f"Best step: {STEPS}." in done.stdout.splitlines()[-1] and (folder / "export").exists()

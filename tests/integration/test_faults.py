@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from lib.checkpoint import saved_steps
 from lib.distributed import restart_store
 from tests import jobs
-from tests.jobs import STEPS, metrics, saved_steps
+from tests.jobs import STEPS, metrics
 
 KILLS = 20
 ENDLESS = "run.max_train_steps=100000"

@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import quintet
 from lib import media
 from lib.faces.clips import read_crop, read_track
+from lib.models.avatar.gaussians import render
 from tests import jobs
 from tests.jobs import STEPS
 
@@ -33,9 +35,24 @@ def assert_near(ours, expected, tolerance=1e-3):
     assert (ours - expected).norm() <= tolerance * expected.norm()
 
 
-def train(release, name, *overrides):
-    script = jobs.ROOT / f"train_{name}.py"
-    return jobs.python(script, f"--config_path=runs/{name}/config.yaml", *overrides, cwd=release)
+def train(release, name, *overrides, fault=()):
+    planted = [jobs.ROOT / "tests/plant_fault.py", *fault] if fault else []
+    arguments = jobs.ROOT / f"train_{name}.py", f"--config_path=runs/{name}/config.yaml"
+    return jobs.python(*planted, *arguments, *overrides, cwd=release)
+
+
+@pytest.mark.parametrize("name", jobs.TINY)
+def test_a_checkpoint_is_taken_over_whole(release, name):
+    """A skipped step changes nothing, so the next checkpoint shows what was loaded."""
+    run = release / "runs" / name
+    train(release, name, f"run.max_train_steps={STEPS + 1}", fault=("nan", "1"))
+    old, new = (jobs.tensors(jobs.checkpoint(run, step)) for step in (STEPS, STEPS + 1))
+    for key, tensor in old.items():
+        if key.startswith("/ema/"):  # it nears the weights
+            target = old[key.replace("/ema/", "/state_dict/")].float()
+            assert_near(new[key], tensor.float().lerp(target, 9 / (STEPS + 10)), 1e-5)
+        else:
+            assert torch.equal(new[key], tensor), key
 
 
 @pytest.mark.parametrize("name", jobs.TINY)
@@ -44,6 +61,9 @@ def test_a_run_resumes_from_its_own_config(release, name):
     train(release, name, f"run.max_train_steps={STEPS + 2}", "run.log_steps=1")
     lines = (release / f"expected/{name}-resumed.jsonl").read_text().splitlines()
     for ours, theirs in zip(jobs.metrics(run)[-2:], map(json.loads, lines), strict=True):
+        assert theirs.keys() <= ours.keys() and None not in ours.values()
+        if name in ("codec", "dit"):  # their loops now draw other random numbers
+            theirs = {key: theirs[key] for key in theirs if key.startswith(("val/mel", "train/lr"))}
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=0.02, abs=1e-4)
 
 
@@ -69,8 +89,66 @@ def assert_files_decode(release):
     assert_near(np.load(release / "b.mel.npy"), EXPECTED["autoencoder/mel"])
 
 
-def test_coded_audio_and_a_latent_decode_as_they_did(release):
+def test_coded_audio_and_a_latent_decode_as_they_did_even_after_more_training(release):
     assert_files_decode(release)
+    for name in ("codec", "autoencoder"):
+        train(release, name, f"run.max_train_steps={STEPS + 4}", "ckpt.keep_last=1")
+    assert_files_decode(release)
+
+    (release / "tune.npy").touch()  # now nothing says which of the two models it is of
+    paths = release / "runs/autoencoder/export", release / "tune.npy", release / "c.wav"
+    jobs.assert_refused(jobs.tool("mel_latents", "decode", *paths, check=False), "export/versions")
+
+
+@pytest.fixture(params=["export", "checkpoint", "checkpoint alone"])
+def load(request, release, monkeypatch):
+    def loaded(name):
+        path = release / "runs" / name / "export"
+        if request.param != "export":
+            path = path.parent / f"checkpoints/checkpoint-{STEPS}.pt"
+        if request.param != "checkpoint alone":
+            return quintet.load(path)
+        monkeypatch.chdir(release)  # where its encoders and data are
+        return quintet.load(shutil.copy(path, release))
+
+    return loaded
+
+
+def test_the_scorer_scores_as_it_did(load, release):
+    scorer, video = load("syncnet"), release / "data/demo/syncnet/val/000.mp4"
+    assert_near(scorer.curve(video, cropped=True), EXPECTED["syncnet/curve"])
+    expected = json.loads((release / "expected/score.json").read_text())
+    score = scorer.score(video, cropped=True)
+    assert score["offset_frames"] == expected["offset_frames"]
+    assert score["confidence"] == pytest.approx(expected["confidence"], abs=1e-3)
+
+
+def test_the_codec_codes_as_it_did(load):
+    codes = load("codec").encode(EXPECTED["codec/wave"])
+    assert (codes == EXPECTED["codec/codes"]).float().mean() > 0.98  # near ties differ by CPU
+
+
+def test_the_autoencoder_encodes_as_it_did(load, release):
+    model = load("autoencoder")
+    wave = media.read_audio(release / "data/demo/codec/val/000.wav", 16000, 1, 0, 10**6)
+    latents = model.encode(torch.tensor(wave))
+    assert_near(latents[0], np.load(release / "tune.npy"), 0.003)
+    assert_near(model.decode_mel(latents)[0], EXPECTED["autoencoder/mel"])
+
+
+def test_the_dit_generates_as_it_did(load):
+    model = load("dit")
+    for case, prompt in (("lower", "a red ball moves up"), ("upper", "A Red ball moves UP")):
+        frames = 255 * model.generate(prompt, seed=3, steps=2, guidance=2).permute(0, 2, 3, 1)
+        assert (frames - EXPECTED[f"dit/{case}/frames"]).abs().max() < 0.6
+    assert not torch.equal(EXPECTED["dit/lower/frames"], EXPECTED["dit/upper/frames"])
+
+
+def test_the_avatar_renders_as_it_did(load):
+    model = load("avatar").model
+    batch = {key.rpartition("/")[2]: EXPECTED[key] for key in EXPECTED if "avatar/batch" in key}
+    pose = (batch[name][:, 1:] for name in ("expressions", "joints", "cameras"))
+    assert_near(render(model(batch), model.rig, *pose, 32, "torch"), EXPECTED["avatar/rendered"])
 
 
 def test_the_avatar_animates_as_it_did(shared, release):

@@ -1,13 +1,13 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 from lib import media
+from lib.datasets.base import as_batch
 from lib.datasets.syncnet import TrainWindows, mel_windows
-from lib.faces.download import LANDMARKER, model_path
+from lib.inference import load
 from lib.media.spectral import sync_mel
 from lib.models.syncnet.inputs import FrameStacker
 from lib.weights import read_weights
@@ -15,7 +15,6 @@ from tests import jobs
 from tests.unit.test_media import SENTENCE
 from tests.unit.test_syncnet import config
 from tools.demo.faces import FPS, RATE, talking_face
-from tools.score_sync import Scorer
 
 pytestmark = pytest.mark.xdist_group("syncnet")
 LEARN = "run.max_train_steps=150", "run.validation_steps=150", "ckpt.save_ckpt_steps=150"
@@ -70,8 +69,8 @@ def test_a_raw_video_scores_as_its_prepared_clip_does(shared, learned, tmp_path)
     models, export = shared / "models", learned / "export"
     jobs.tool("prepare_faces", shared / SENTENCE, tmp_path, "--models", models, "--workers", 1)
     (clip,) = tmp_path.glob("*.mp4")
-    raw = Scorer(export, model_path(LANDMARKER, models)).curve(shared / SENTENCE)
-    prepared = Scorer(export, None).curve(clip)
+    raw = load(export, models=models).curve(shared / SENTENCE)
+    prepared = load(export).curve(clip, cropped=True)
     errors = [np.abs(np.roll(raw, shift) - prepared)[1:-1].mean() for shift in (-1, 0, 1)]
     assert np.argmin(errors) == 1 and errors[1] < 0.2 * prepared.std()
 
@@ -80,7 +79,7 @@ def test_a_window_is_the_same_as_cut_from_the_whole_clip(trainers):
     cfg = config("demo", f"data.train_data_dir={trainers('syncnet').data}/train")
     dataset = TrainWindows(cfg.data, False, 1)
     item, path = dataset[0, 5], dataset.path(0)
-    stacked = FrameStacker(cfg, torch.device("cpu"))(item["frames"][None], item["windows"][None])
+    stacked = FrameStacker(cfg, torch.device("cpu"))(as_batch(item))
 
     frames = torch.tensor(np.stack(list(media.read_frames(path, 25, size=(32, 32)))))
     frames = frames[:, 16:].permute(0, 3, 1, 2) / 127.5 - 1
@@ -102,13 +101,52 @@ def test_a_latentsync_config_and_checkpoint_work_unchanged(shared, trainers, tmp
     folder, data = shared / "reference/syncnet", trainers("syncnet").data
     source = next(folder.glob("*.pt"))
     step = torch.load(source)["global_step"] + 1
-    jobs.run([
-        sys.executable, "train_syncnet.py", "--config_path", folder / "config.yaml",
+    jobs.python(
+        "train_syncnet.py", "--config_path", folder / "config.yaml",
         f"data.train_data_dir={data}/train", f"data.val_data_dir={data}/val",
         f"data.train_output_dir={tmp_path}", f"ckpt.resume_ckpt_path={source}",
         f"run.max_train_steps={step}",
-    ])  # fmt: skip
+    )  # fmt: skip
     theirs = {name: tensor.float() for name, tensor in read_weights(source).items()}
     torch.testing.assert_close(
         jobs.checkpoint(tmp_path, step)["state_dict"], theirs, atol=2e-5, rtol=0
     )
+
+
+def test_the_loss_knows_sync_and_its_gradient_moves_frames_towards_it(learned):
+    scorer = load(learned)
+    frames, audio = talking_face(np.random.default_rng(99))
+    frames = torch.tensor(frames[None]).permute(0, 1, 4, 2, 3) / 255
+    wave = torch.tensor(audio[None]).float()
+    late = frames.roll(4, 1).requires_grad_()
+    before = scorer.loss(late, wave).item()
+    assert scorer.loss(frames, wave) < 0.6 * before
+    optimizer = torch.optim.Adam([late], 0.02)
+    for _ in range(20):
+        optimizer.zero_grad()
+        (loss := scorer.loss(late, wave)).backward()
+        optimizer.step()
+    assert loss < 0.5 * before and all(p.grad is None for p in scorer.model.parameters())
+
+
+@pytest.mark.xdist_group("syncnet")
+def test_in_latent_space_each_clip_is_encoded_once(trainers, tmp_path):
+    """The cached run's validation equals one that encodes the frames itself."""
+    from diffusers import AutoencoderKL
+
+    AutoencoderKL(
+        block_out_channels=[4], norm_num_groups=2, mid_block_add_attention=False
+    ).save_pretrained(tmp_path / "vae")
+    latent = "data.latent_space=true", f"model.vae={tmp_path}/vae"
+    settings = *latent, "model.visual_encoder.in_channels=20", "run.max_train_steps=2"
+    trainer, run = trainers("syncnet"), tmp_path / "run"
+    trainer.train(run, *settings)
+    cached = {path: path.stat().st_mtime_ns for path in run.glob("cache/*/*")}
+    trainer.train(run, *settings, "run.max_train_steps=3")
+    assert len(cached) == 2 * 10 and cached == {p: p.stat().st_mtime_ns for p in cached}
+    done = trainer.train(run, *settings, "run.validate_only=true", f"ckpt.init_from={run}")
+    live = json.loads(done.stdout.splitlines()[-1])["val/loss"]
+    assert live == pytest.approx(jobs.metrics(run, "val/loss")[-1], rel=1e-4)
+    frames = torch.rand(1, 6, 3, 32, 32, requires_grad=True)
+    load(run).loss(frames, torch.randn(1, 6 * 640)).backward()
+    assert frames.grad.any()

@@ -63,14 +63,6 @@ def test_audio_and_arrays_mix_and_padding_does_not_count(audio, tmp_path):
         dataset.load(2, np.random.default_rng(0))
 
 
-def test_a_long_array_is_written_in_pieces(tmp_path):
-    from tools.mel_latents import save_array
-
-    whole = torch.rand(2, 3, 100_001)
-    save_array(tmp_path / "a.npy", whole.tensor_split([1, 10, 5000], -1))
-    assert np.array_equal(np.load(tmp_path / "a.npy"), whole)
-
-
 def test_griffin_lim_gives_the_mel_back_across_blocks(audio, monkeypatch):
     monkeypatch.setattr(vocoder, "BLOCK_FRAMES", 128)
     mel = log_mel(audio.repeat(3)[None], MelConfig())[0]
@@ -95,3 +87,12 @@ def test_a_hifigan_gets_the_mel_that_it_was_trained_on(audio, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(UserError, match=r"needs mel\.sample_rate=22050"):
         vocoder.Vocoder(VocoderConfig(str(tmp_path)), MelConfig(), CPU)
+
+
+def test_validation_reads_only_the_start_of_a_long_file(tmp_path):
+    mel = np.zeros((80, 20_000), np.float32)
+    mel[:, -1] = np.nan  # reading it would be an error
+    np.save(tmp_path / "a.npy", mel)
+    cfg = AutoencoderConfig()
+    cfg.data.val_data_dir = [tmp_path]
+    assert mels.ValMels(cfg).load(0, None)["mel"].shape == (1, 80, 60 * 16000 // 256)

@@ -1,14 +1,17 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
+from lib.datasets import avatar
 from lib.faces.clips import keep_component
 from lib.faces.geometry import CAMERA, project, unpose, unproject
 from lib.faces.landmark_rig import fit_expressions, fit_rig
 from lib.models.avatar.losses import LPIPS, psnr, ssim
-from lib.schemas.avatar import AvatarLossConfig, RigConfig
+from lib.schemas.avatar import AvatarConfig, AvatarLossConfig, RigConfig
 from tools.demo import heads
 
 
@@ -77,3 +80,14 @@ def test_lpips_matches_its_authors_package(vgg):
     torch.testing.assert_close(
         ours(a, b), theirs(a, b, normalize=True).flatten(), rtol=1e-4, atol=0
     )
+
+
+def test_fitting_the_rig_holds_little_of_each_clip(monkeypatch):
+    clip = unproject(heads.talking_head(np.random.default_rng(0), 16)[1]).repeat(200, 0)
+    monkeypatch.setattr(avatar, "list_split", lambda *_: ["clip"] * 16)
+    monkeypatch.setattr(avatar, "read_track", lambda _: (clip.copy(), heads.triangles()))
+    tracemalloc.start()
+    avatar.build_rig(AvatarConfig(rig=RigConfig(points=200)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * clip.nbytes

@@ -1,10 +1,12 @@
 import csv
 import io
+import random
 
 import pytest
 
 from lib.datasets.captions import read_captions
 from lib.errors import BadFile
+from lib.files import read_file_list, read_text
 
 ROWS = [("clips/a 1.MP4", 'a dog, "Rex"; runs'), ("видео.png", "010")]
 
@@ -27,6 +29,8 @@ def saved(rows=ROWS, **dialect):
         "\r\n" + saved([(*row, "") for row in ROWS]) + ",,\r\n\r\n",
         ",text,num_frames,path\n" + saved([(0, text, 9, path) for path, text in ROWS]),
         saved().replace("/", "\\").replace(",010", ", 010 ").replace("; ", ";\n"),
+        "My clips, 2026\r\n,,\r\npath,text\r\n" + saved(),
+        "Clips\r\n\r\n" + saved(delimiter=";"),
     ],
 )
 def test_ordinary_ways_of_saving_give_the_same_rows(tmp_path, content):
@@ -39,14 +43,41 @@ def test_ordinary_ways_of_saving_give_the_same_rows(tmp_path, content):
     ("content", "message"),
     [
         (b"a.mp4,one\nb.mp4,a dog, running\n", "line 2: more than 2 cells"),
-        (b'a.mp4,"one\nb.mp4,two\n', "line 2: unexpected end"),
+        (b'a.mp4,"one\nb.mp4,two\n', "line 1: a quote is not closed"),
+        (b'a.mp4,"one\nb.mp4,two\nc.mp4,a sign says STOP"\n', "line 1: a quote is not closed"),
+        (b'text,path\n"one,a.mp4\ntwo",b.mp4\n', "line 2: a quote is not closed"),
+        (b"a.mp4\nb.mp4,two\n", "must start with"),
         (b"a.mp4,one\nb.mp4\n", "line 2: a path and a caption"),
         (b"path,text\n", "no rows"),
         (b"", "must start with"),
-        ("a.mp4,café".encode("cp1252"), "not UTF-8"),
+        ("видео.png,010".encode("cp1251"), "save it as UTF-8"),
     ],
 )
 def test_an_ambiguous_file_names_its_fault(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(BadFile, match=f"a.csv: .*{message}"):
         read_captions(f"{tmp_path}/a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("caption", ["café", "a “naïve” dog, 5 €", "señor Müller"])
+def test_tables_and_lists_as_excel_and_powershell_save_them(tmp_path, encoding, caption):
+    (tmp_path / "a.csv").write_bytes(saved([("é.mp4", caption)]).encode(encoding))
+    assert read_captions(f"{tmp_path}/a.csv") == [(f"{tmp_path}/é.mp4", caption)]
+    (tmp_path / "a.txt").write_bytes(f"{caption}.wav\r\n".encode(encoding))
+    assert read_file_list(tmp_path / "a.txt") == [f"{caption}.wav"]
+
+
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices("ab ,.\n/é¿ßñ“”€§¶Ãдж日語😀", k=rng.randint(1, 30)))
+        (tmp_path / "a.txt").write_bytes(text.encode())
+        assert read_text(tmp_path / "a.txt") == text
+
+
+def test_quotes_in_a_tab_separated_caption_are_text(tmp_path):
+    captions = ['"Stop" says the sign', '"unclosed', "plain", 'a 6" nail"']
+    rows = [(f"{tmp_path}/{n}.mp4", caption) for n, caption in enumerate(captions)]
+    (tmp_path / "a.tsv").write_text("".join(f"{path}\t{caption}\n" for path, caption in rows))
+    assert read_captions(f"{tmp_path}/a.tsv") == rows

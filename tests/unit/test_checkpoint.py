@@ -1,17 +1,18 @@
 import itertools
 import os
 import resource
+import threading
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from lib.checkpoint import Checkpoints, steps_to_keep
+from lib.checkpoint import Checkpoints, saved_steps, steps_to_keep
 from lib.errors import UserError
-from lib.optim import FiniteGuard, adamw_options, lr_at
+from lib.optim import FiniteGuard, load_optimizer, lr_factor, schedule_lr
 from lib.schemas.common import Config, OptimizerConfig
 from lib.weights import load_weights, read_file
-from tests.jobs import saved_steps
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def cfg(tmp_path, one_rank):
 
 
 def opened(cfg):
-    checkpoints = Checkpoints(cfg, {"state_dict": nn.Linear(100, 100)}, 8, 1)
+    checkpoints = Checkpoints(cfg, {"state_dict": nn.Linear(100, 100)}, 8, {})
     return checkpoints, checkpoints.resume()
 
 
@@ -31,10 +32,11 @@ def test_pruning_spares_the_newest_the_best_and_what_it_did_not_write(cfg, tmp_p
     checkpoints, _ = opened(cfg)
     (tmp_path / "checkpoints" / "checkpoint-0.pt").write_bytes(b"a user's copy")
     for step, error in enumerate([5, 1, 4, 3, 2], 999_997):
-        checkpoints.update_best(step, error)
         checkpoints.save(step)
+        checkpoints.update_best(step, error)
     checkpoints, step = opened(cfg)
     checkpoints.save(step + 1)
+    checkpoints.wait()
     assert saved_steps(tmp_path) == [0, 999_998, 1_000_001, 1_000_002]
 
 
@@ -54,14 +56,18 @@ def test_a_full_disk_loses_no_checkpoint(cfg, tmp_path):
     checkpoints, _ = opened(cfg)
     checkpoints.save(1)
     checkpoints.save(2)
+    checkpoints.wait()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         with pytest.raises(UserError, match=r"cannot save .*checkpoint-3.pt.*File too large"):
             checkpoints.save(3)
+            checkpoints.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint-1.pt", "checkpoint-2.pt"]
+    assert checkpoints.failed
+    names = sorted(path.name for path in tmp_path.glob("checkpoints/*.pt"))
+    assert names == ["checkpoint-1.pt", "checkpoint-2.pt"]
     assert opened(cfg)[1] == 2
 
 
@@ -84,34 +90,109 @@ def test_loading_is_strict_but_for_listed_names():
     assert torch.equal(ours[0].weight, theirs[0].weight)
 
 
-def test_a_non_finite_step_changes_nothing_and_too_many_end_the_run():
-    weight = nn.Parameter(torch.ones(3))
-    optimizer = torch.optim.AdamW([weight], **adamw_options(OptimizerConfig()))
-    running_sum = torch.zeros(())
-    guard = FiniteGuard(2, [optimizer], [running_sum])
+OPTIMIZERS = {
+    "fused AdamW": partial(torch.optim.AdamW, fused=True),
+    "AdamW": torch.optim.AdamW,
+    "SGD": partial(torch.optim.SGD, momentum=0.9),
+    "fused SGD": partial(torch.optim.SGD, momentum=0.9, fused=True),
+    "RAdam": torch.optim.RAdam,
+    "Adafactor": torch.optim.Adafactor,
+    "Muon": torch.optim.Muon,
+}
 
-    def step(gradient):
-        before, weight.grad = weight.clone(), torch.full((3,), gradient)
-        running_sum.add_(gradient)
-        guard.allows_step(weight.grad.norm())
-        optimizer.step()
-        return not torch.equal(weight, before)
 
-    assert [step(g) for g in (1.0, torch.nan, 1.0, torch.inf)] == [True, False, True, False]
-    assert optimizer.state[weight]["step"] == running_sum == 2 and weight.isfinite().all()
+@pytest.mark.parametrize("scaling", [False, True])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_non_finite_step_changes_nothing_and_too_many_end_the_run(kind, scaling):
+    def trained(gradients):
+        weight = nn.Parameter(torch.ones(3, 3))
+        optimizer = OPTIMIZERS[kind]([weight], lr=0.1)
+        scaler = torch.GradScaler("cpu", enabled=scaling)
+        running_sum = torch.zeros(())
+        guard = FiniteGuard(2, {"optimizer": optimizer}, [running_sum])
+        for gradient in gradients:
+            scaler.scale((gradient * weight).sum()).backward()
+            running_sum.add_(gradient)
+            scaler.unscale_(optimizer)
+            if guard.allows_step(weight.grad.norm()):
+                scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return weight, running_sum, guard
+
+    weight, running_sum, guard = trained([torch.nan, 1.0, torch.inf, 2.0])
+    assert torch.equal(weight, trained([1.0, 2.0])[0]) and (weight != 1).all() and running_sum == 3
     assert guard.report() == {"train/skipped_steps": 2}
-    step(torch.nan)
     with pytest.raises(UserError, match="2 steps in a row"):
-        guard.report()
+        trained([1.0, torch.nan, torch.nan])[2].report()
 
 
-def test_the_rate_follows_torchs_cosine_after_a_linear_warm_up():
+def test_each_parameter_group_keeps_its_own_learning_rate():
+    settings = [{"lr": 1e-5}, {}, {"lr_scale": 0.1}]
+    groups = [{"params": [nn.Parameter(torch.ones(1))]} | own for own in settings]
+    optimizer = torch.optim.SGD(groups, 4e-4)
+    for step, factor in ((1, 0.25), (2, 0.5), (9, 1)):
+        schedule_lr(optimizer, step, OptimizerConfig(warmup_steps=4))
+        rates = [group["lr"] / factor for group in optimizer.param_groups]
+        assert rates == pytest.approx([1e-5, 4e-4, 4e-5])
+
+
+def test_the_moments_of_another_optimizer_or_other_groups_are_refused():
+    a, b = nn.Linear(2, 2).parameters()
+    saved = torch.optim.AdamW([a, b]).state_dict()
+    for other in (torch.optim.SGD([a, b]), torch.optim.AdamW([{"params": b}, {"params": a}])):
+        with pytest.raises(UserError, match="another optimizer or other parameter groups"):
+            load_optimizer(other, saved, "file")
+
+
+def test_a_save_returns_before_the_write_and_holds_the_state_of_its_step(
+    cfg, tmp_path, monkeypatch
+):
+    checkpoints, _ = opened(cfg)
+    weight = checkpoints.state["state_dict"].weight.data.fill_(1)
+    trained_on = threading.Event()
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda *args: trained_on.wait(60) and save(*args))
+    checkpoints.save(1)
+    assert saved_steps(tmp_path) == []
+    weight.fill_(2)
+    trained_on.set()
+    checkpoints.wait()
+    assert (read_file(tmp_path / "checkpoints/checkpoint-1.pt")["state_dict"]["weight"] == 1).all()
+
+
+@pytest.mark.parametrize("place", [0, 0.02, 0.3, 0.6, 0.9, 1])
+def test_a_checkpoint_with_a_zeroed_block_is_passed_over(cfg, tmp_path, place, capsys):
+    checkpoints, _ = opened(cfg)
+    checkpoints.save(1)
+    checkpoints.save(2)
+    checkpoints.wait()
+    path = tmp_path / "checkpoints/checkpoint-2.pt"
+    with open(path, "r+b") as file:
+        file.seek(int(place * (path.stat().st_size - 4096)))
+        file.write(bytes(4096))
+    assert opened(cfg)[1] == 1 and f"Passing over {path}" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
+def test_reading_a_checkpoint_takes_no_memory_of_its_own(tmp_path):
+    def private_mb():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if "RssAnon" in line) / 1000
+
+    torch.save({"weight": torch.ones(25_000_000)}, tmp_path / "a.pt")
+    before = private_mb()
+    content = read_file(tmp_path / "a.pt")
+    assert content["weight"].max() == 1 and private_mb() - before < 20  # of 100
+
+
+def test_the_learning_rate_follows_torchs_cosine_after_a_linear_warm_up():
     cfg = OptimizerConfig(lr=1.0, warmup_steps=4, decay_steps=24, final_lr_ratio=0.1)
-    assert [lr_at(step, cfg) for step in (1, 2, 99)] == pytest.approx([0.25, 0.5, 0.1])
+    assert [lr_factor(step, cfg) for step in (1, 2, 99)] == pytest.approx([0.25, 0.5, 0.1])
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20, 0.1)
     for step in range(4, 25):
-        assert lr_at(step, cfg) == pytest.approx(schedule.get_last_lr()[0])
+        assert lr_factor(step, cfg) == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
 
@@ -120,13 +201,14 @@ def test_a_resume_in_another_memory_layout_takes_the_same_step(cfg):
     def stepped(layout, save):
         torch.manual_seed(0)
         conv = nn.Conv2d(3, 4, 3).to(memory_format=layout)
-        optimizer = torch.optim.AdamW(conv.parameters(), **adamw_options(cfg.optimizer))
-        checkpoints = Checkpoints(cfg, {"state_dict": conv, "optimizer": optimizer}, 8, 1)
+        optimizer = torch.optim.AdamW(conv.parameters(), 1e-4, fused=True)
+        checkpoints = Checkpoints(cfg, {"state_dict": conv, "optimizer": optimizer}, 8, {})
         checkpoints.resume()
         conv(torch.randn(2, 3, 5, 5)).square().sum().backward()
         optimizer.step()
         if save:
             checkpoints.save(1)
+            checkpoints.wait()
         return conv.weight
 
     stepped(torch.channels_last, save=True)
@@ -138,8 +220,8 @@ def test_a_resume_in_another_memory_layout_takes_the_same_step(cfg):
 
 def test_two_optimizers_skip_together_under_the_scaler():
     weights, scaler = [nn.Parameter(torch.ones(1)) for _ in range(2)], torch.GradScaler("cpu")
-    optimizers = [torch.optim.AdamW([w], **adamw_options(OptimizerConfig())) for w in weights]
-    guard = FiniteGuard(9, optimizers)
+    optimizers = [torch.optim.AdamW([w], fused=True) for w in weights]
+    guard = FiniteGuard(9, dict(zip("gd", optimizers, strict=True)))
     scaler.scale(weights[0] + torch.inf * weights[1]).backward()
     for optimizer in optimizers:
         scaler.unscale_(optimizer)

@@ -3,11 +3,18 @@ import pytest
 import torch
 
 from lib.errors import UserError
+from lib.inference.codec import AudioCodec
 from lib.metrics import validation_means
 from lib.models.codec import encodec as seanet
 from lib.models.codec.balancer import Balancer
 from lib.models.codec.discriminators import AudioDiscriminator
-from lib.models.codec.formats import export_codec, init_codec, load_codec
+from lib.models.codec.formats import (
+    describe_codec,
+    export_codec,
+    init_codec,
+    load_codec,
+    read_codec,
+)
 from lib.models.codec.losses import NAMES, audio_losses, audio_scores, si_snr
 from lib.models.codec.model import Codec
 from lib.models.codec.quantizer import ResidualQuantizer
@@ -18,6 +25,8 @@ from lib.schemas.codec import (
     CodecModelConfig,
     QuantizerConfig,
 )
+from lib.schemas.common import CheckpointConfig
+from tests import jobs
 
 TRUE, NO_SCALER = torch.tensor(True), torch.GradScaler("cpu", enabled=False)
 
@@ -33,10 +42,21 @@ def tiny_codec(**settings):
 
 
 def export(model, folder):
-    cfg = CodecConfig(model=model.cfg)
-    cfg.data.train_output_dir = "run"
-    export_codec(folder, cfg, model)
+    export_codec(folder, describe_codec(CodecConfig(model=model.cfg), model), jobs.CPU)
     return str(folder)
+
+
+def as_trained(model):
+    return AudioCodec(describe_codec(CodecConfig(model=model.cfg), model), jobs.CPU)
+
+
+def opened(source):
+    return load_codec(read_codec(source), jobs.CPU)
+
+
+def start_from(model, source, *may_differ):
+    ckpt = CheckpointConfig(init_from=source, init_may_differ=list(may_differ))
+    init_codec(model, CodecConfig(model=model.cfg, ckpt=ckpt))
 
 
 @pytest.mark.parametrize(
@@ -62,24 +82,24 @@ def test_stock_transformers_gives_the_same_codes_and_audio(tmp_path, settings):
         wave = 0.1 * torch.randn(2, model.cfg.channels, length)
         for kbps in (2, 6):
             theirs = stock(wave, bandwidth=kbps)
-            (codes,) = model.encode([wave], model.cfg.codebooks_at(kbps))
+            (codes,) = model.encode_stream([wave], model.cfg.codebooks_at(kbps))
             assert torch.equal(codes, theirs.audio_codes[0])
             torch.testing.assert_close(
-                next(model.decode([codes]))[..., :length], theirs.audio_values
+                next(model.decode_stream([codes]))[..., :length], theirs.audio_values
             )
 
     stock.save_pretrained(tmp_path / "stock")
     torch.testing.assert_close(
-        load_codec(str(tmp_path / "stock")).state_dict(), load_codec(str(tmp_path)).state_dict()
+        opened(str(tmp_path / "stock")).state_dict(), opened(str(tmp_path)).state_dict()
     )
 
 
 def test_init_from_names_the_settings_that_no_shape_shows(tmp_path):
     source = export(tiny_codec(causal=False), tmp_path)
     with pytest.raises(UserError, match=r"Add model\.causal=false,"):
-        init_codec(tiny_codec(), source, [])
+        start_from(tiny_codec(), source)
     fewer = Codec(tiny_codec(bandwidths=[2]).cfg)
-    init_codec(fewer, source, ["model.causal"])
+    start_from(fewer, source, "model.causal")
     assert torch.equal(fewer.quantizer.codebooks, tiny_codec().quantizer.codebooks[:1])
 
 
@@ -128,13 +148,26 @@ def test_k_means_finds_clusters_and_the_first_update_leaves_them_in_place(one_ra
 
 
 def test_a_skipped_step_leaves_codebooks_and_balancer_clean(one_rank):
-    quantizer, balancer = ResidualQuantizer(1, 4, 2), Balancer(["l1"], 0.9)
+    quantizer, balancer = ResidualQuantizer(1, 4, 2), Balancer(0.9, jobs.CPU)
     one_step(torch.full((8, 2), torch.nan), quantizer, ~TRUE)
     detached = torch.ones(1, 1, 4, requires_grad=True)
     balancer({"l1": (detached * torch.nan).mean()}, {"l1": 1}, detached, detached, NO_SCALER)
     balancer.update(~TRUE)
-    for used, fresh in ((quantizer, ResidualQuantizer(1, 4, 2)), (balancer, Balancer(["l1"], 0.9))):
-        torch.testing.assert_close(list(used.buffers()), list(fresh.buffers()))
+    torch.testing.assert_close(
+        *(list(q.buffers()) for q in (quantizer, ResidualQuantizer(1, 4, 2)))
+    )
+    assert balancer.running.shape == (2, 1) and not balancer.running.any()
+    assert not balancer.seen.any()
+
+
+def test_the_balancers_norms_follow_their_losses_by_name():
+    old = Balancer(0.9, jobs.CPU)
+    old.load_state_dict({"running": torch.arange(16.0).view(2, 8)})  # version 1 has no names
+    new = Balancer(0.9, jobs.CPU)
+    new.load_state_dict({"names": ["mine", "adv"], "running": torch.ones(2, 2)})
+    new.load_state_dict(old.state_dict())
+    norms = dict(zip(new.names, new.running[0].tolist(), strict=True))
+    assert (norms["mine"], norms["l1"], norms["msspec"], norms["adv"]) == (1, 0, 3, 6)
 
 
 @pytest.mark.parametrize("silent", ["original", "reconstructed", "both"])
@@ -146,7 +179,7 @@ def test_silence_gives_finite_losses_and_gradients(one_rank, silent):
     losses |= audio_losses(detached, wave, 8000)
     assert losses.keys() == {*NAMES, "adv", "feat"}
     weights = dict.fromkeys(losses, 1.0)
-    Balancer(weights, 0.9)(losses, weights, detached, detached, NO_SCALER)[0].backward()
+    Balancer(0.9, jobs.CPU)(losses, weights, detached, detached, NO_SCALER)[0].backward()
     assert all(value.isfinite().all() for value in (d_loss, detached.grad, *losses.values()))
 
 

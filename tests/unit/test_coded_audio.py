@@ -5,7 +5,7 @@ import torch
 from lib import media
 from lib.errors import BadFile, UserError
 from lib.inference.coded_audio import LAYOUT, decode_file, encode_file, pack, unpack
-from tests.unit.test_codec import tiny_codec
+from tests.unit.test_codec import as_trained, tiny_codec
 
 
 def noise_file(path, channels, samples, rate):
@@ -28,7 +28,7 @@ def test_packing_is_one_little_endian_number(bits):
     [(1, 1, 44100), (2, 44101, 44100), (1, 999, 4000), (8, 700, 8000)],
 )
 def test_length_rate_and_channels_are_kept(tmp_path, model_channels, channels, samples, rate):
-    model = tiny_codec(channels=model_channels)
+    model = as_trained(tiny_codec(channels=model_channels))
     encode_file(model, noise_file(tmp_path / "in.wav", channels, samples, rate), tmp_path / "c", 6)
     decode_file(model, tmp_path / "c", tmp_path / "out.wav")
     assert media.audio_info(tmp_path / "out.wav")[1:] == (rate, channels)
@@ -36,13 +36,13 @@ def test_length_rate_and_channels_are_kept(tmp_path, model_channels, channels, s
 
 
 def test_a_cut_damaged_or_foreign_file_is_refused_by_name(tmp_path):
-    model, coded, out = tiny_codec(), tmp_path / "a.qnt", tmp_path / "out.wav"
+    model, coded, out = as_trained(tiny_codec()), tmp_path / "a.qnt", tmp_path / "out.wav"
     source = noise_file(tmp_path / "in.wav", 1, 4000, 8000)
-    with pytest.raises(UserError, match="--kbps must be from 2 to 6"):
+    with pytest.raises(UserError, match="kbps must be from 2 to 6"):
         encode_file(model, source, coded, 24)
     encode_file(model, source, coded, 6)
     with pytest.raises(BadFile, match=r"a\.qnt: was coded by another model"):
-        decode_file(tiny_codec(causal=False, filters=2), coded, out)
+        decode_file(as_trained(tiny_codec(causal=False, filters=2)), coded, out)
     good = coded.read_bytes()
     endless = LAYOUT.pack(*LAYOUT.unpack_from(good)[:-2], 2**60, 200) + good[LAYOUT.size :]
     for content, reason in [
@@ -67,6 +67,6 @@ def test_coding_reads_only_a_little_ahead():
             yield torch.zeros(1, 1, 8000)
 
     model = tiny_codec()
-    audio = model.decode(model.encode(endless(), 1))
+    audio = model.decode_stream(model.encode_stream(endless(), 1))
     seconds = sum(next(audio).shape[-1] for _ in range(10)) / 8000
     assert seconds < len(taken) < seconds + 10

@@ -1,4 +1,5 @@
 import re
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -31,9 +32,16 @@ def test_a_shipped_config_loads_and_its_resolved_copy_is_the_same(path, tmp_path
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_the_docs_name_every_key(name):
-    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in (name, "training"))
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", docs))))
-    assert [key for key, _, _ in walk(SCHEMAS[name]()) if key.split(".")[-1] not in words] == []
+    """In the first column of a table, where a bare name belongs to the section before it."""
+    documented = set()
+    for page in (name, "training"):
+        for cell in re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / f"{page}.md").read_text()):
+            section = ""
+            for key in re.findall(r"`([\w.*]+)`", cell):
+                section = key.rpartition(".")[0] or section
+                documented.add(key if "." in key or not section else f"{section}.{key}")
+    keys = (key for key, _, _ in walk(SCHEMAS[name]()))
+    assert [key for key in keys if not any(fnmatchcase(key, d) for d in documented)] == []
 
 
 @pytest.mark.parametrize("text", ["010", "1e3", "no", "a: b", "${oc.env:HOME}", "данные 1", "[x]"])
@@ -48,6 +56,9 @@ def test_text_stays_text(text, tmp_path):
     [
         "data.batch_size=many",
         "data.batch_size=0",
+        "run.max_train_steps=1.5",
+        "run.max_train_steps=inf",
+        "optimizer.lr=",
         "data.windows_per_clip=5",
         "optimizer.lr=nan",
         "run.dtype=half",
@@ -61,13 +72,40 @@ def test_a_wrong_value_names_its_key(override):
         read_config(SyncNetConfig, DEMO, [override])
 
 
-def test_a_config_saved_on_windows(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
     path = tmp_path / "config.yaml"
-    path.write_text(DEMO.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert read_config(SyncNetConfig, path) == read_config(SyncNetConfig, DEMO)
-    path.write_text(DEMO.read_text(), encoding="utf-16")
-    with pytest.raises(UserError, match="not UTF-8"):
-        read_config(SyncNetConfig, path)
+    text = DEMO.read_text().replace("runs/syncnet-demo", "café")
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    expected = read_config(SyncNetConfig, DEMO, ["data.train_output_dir=café"])
+    assert read_config(SyncNetConfig, path) == expected
+
+
+def test_numbers_and_choices_as_people_write_them():
+    overrides = ["run.max_train_steps=1e5", "diffusion.kind=FLOW", "sample.scheduler=Euler"]
+    cfg = read_config(DiTConfig, ROOT / "configs/dit/demo.yaml", overrides)
+    assert cfg.run.max_train_steps == 100_000 and type(cfg.run.max_train_steps) is int
+    assert (cfg.diffusion.kind, cfg.sample.scheduler) == ("flow", "euler")
+
+
+def test_a_blank_number_is_refused_and_blank_text_is_empty(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("data:\n  train_output_dir: a\nmodel:\n  vgg:\nloss:\n  lpips: 0\nrun:\n")
+    assert read_config(AvatarConfig, path).model.vgg == ""
+    path.write_text(path.read_text() + "optimizer:\n  lr:\n")
+    with pytest.raises(UserError, match=r"optimizer\.lr has no value"):
+        read_config(AvatarConfig, path)
+
+
+def test_a_folder_on_the_command_line_replaces_the_files_list(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("data:\n  train_output_dir: a\n  train_fileslist: list.txt\n")
+    data = read_config(CodecConfig, path, ["data.train_data_dir=X"]).data
+    assert data.sources("train") == (["X"], [])
+    with pytest.raises(UserError, match="not both"):
+        read_config(CodecConfig, path, ["data.train_data_dir=X", "data.train_fileslist=Y"])
+    with pytest.raises(UserError, match=r"data\.train_fileslist to a CSV"):
+        read_config(DiTConfig, path, ["data.train_data_dir=X"]).data.sources("train")
 
 
 def test_a_section_given_twice_is_refused(tmp_path):

@@ -5,9 +5,12 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
+from lib import manifest
 from lib.datasets.base import FileDataset, ResumableBatchSampler
+from lib.datasets.splits import list_split
 from lib.errors import BadFile, UserError
 from lib.files import find_files, read_file_list
+from lib.schemas.common import DataConfig
 
 
 def steps(count, ranks, batch, accumulation, start):
@@ -77,3 +80,61 @@ def test_a_million_files_start_without_opening_each(tmp_path):
 
     assert len(Counted(read_file_list(tmp_path / "list.txt"))) == 1_000_000
     assert len(opened) < 50 and np.ptp(opened) > 900_000
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+
+
+def training_files(root, train, val):
+    cfg = DataConfig([f"{root}/{name}" for name in train], [], [f"{root}/{name}" for name in val])
+    return [path.removeprefix(f"{root}/") for path in list_split(cfg, "train", {".wav"})]
+
+
+def test_a_folder_reached_twice_counts_once(tmp_path):
+    touch(tmp_path, "data/a/1.wav", "data/c/1.wav", "val/1.wav")
+    for link in ("data/b", "data/c/again", "other"):
+        (tmp_path / link).symlink_to(tmp_path / "data/a")
+    found = training_files(tmp_path, ["data", "other"], ["val"])
+    assert found == ["data/a/1.wav", "data/c/1.wav"]
+
+
+def test_validation_files_are_never_trained_on_by_any_name(tmp_path, capsys):
+    touch(tmp_path, "data/1.wav", "data/val/1.wav", "data/val/2.wav")
+    (tmp_path / "data/link.wav").symlink_to(tmp_path / "data/val/2.wav")
+    (tmp_path / "held").symlink_to(tmp_path / "data/val")
+    assert training_files(tmp_path, ["data"], ["held"]) == ["data/1.wav"]
+    assert "Leaving 3 validation files out" in capsys.readouterr().out
+    with pytest.raises(UserError, match="within the validation set"):
+        training_files(tmp_path, ["held"], ["data"])
+
+
+def test_only_a_runs_samples_are_left_out(tmp_path):
+    touch(tmp_path, "val/1.wav", "data/samples/1.wav", "data/run/samples/step-1/1.wav")
+    touch(tmp_path, "data/run/config.yaml", "data/run/metrics.jsonl")
+    assert training_files(tmp_path, ["data"], ["val"]) == ["data/samples/1.wav"]
+    assert training_files(tmp_path, ["data/run/samples"], ["val"])  # asked for by name
+
+
+def test_a_large_set_is_known_by_every_size_and_some_content(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "FILES_READ", 4)
+    names = [f"{n:02d}.wav" for n in range(40)]
+    touch(tmp_path, *names)
+
+    def changes(names, captions=()):
+        now = manifest.Manifest([bytes(tmp_path / name) for name in names], captions)
+        return now.digest != before.digest and now.changes_since(tmp_path, before.digest)
+
+    before = manifest.Manifest([bytes(tmp_path / name) for name in names])
+    before.write(tmp_path)
+    assert not changes(names)
+    assert changes(names[1:]) == "1 removed (00.wav)"
+    assert changes(names[::-1]) == "the same files in another order"
+    assert changes(names, [""] * 39 + ["a caption"]) == "1 changed (39.wav)"
+    (tmp_path / "07.wav").write_text("a longer file")
+    assert changes(names) == "1 changed (07.wav)"
+    for name in names:
+        (tmp_path / name).write_text("equal!")
+    assert changes(names).startswith("4 changed")

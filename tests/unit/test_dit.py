@@ -1,18 +1,22 @@
 import contextlib
+import os
 import shutil
 import sys
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, default_collate
+from torch.utils.data import default_collate
 
 from lib import media
 from lib.config import read_config
-from lib.datasets.base import ResumableBatchSampler
 from lib.datasets.dit import CaptionedClips, use_cache
+from lib.datasets.latent_cache import LatentCache
+from lib.distributed import SampleRNG
 from lib.metrics import MetricsLog
-from lib.models.dit.diffusion import make_objective
+from lib.models.dit.diffusion import make_diffusion
 from lib.models.dit.encoders import Encoders
 from lib.models.dit.formats import init_stdit
 from lib.models.dit.sampling import sample_latents
@@ -30,19 +34,27 @@ def cfg(trainers, tmp_path):
         yield read_config(DiTConfig, jobs.ROOT / "configs/dit/demo.yaml")
 
 
-def test_ranks_draw_their_own_noise_unless_they_share_a_clip(cfg):
-    encoders = Encoders(cfg, CPU, torch.float32)
+def test_a_samples_draws_depend_on_its_seed_alone():
+    def draws(*seeds):
+        rng = SampleRNG(torch.tensor(seeds), CPU)
+        return torch.cat([rng.normal(1000), rng.uniform(1000)], 1)
 
-    def first_item(data_rank, part):
-        clips = CaptionedClips(cfg, "train", encoders, part=part)
-        return clips[
-            next(iter(ResumableBatchSampler(DistributedSampler(clips, 2, data_rank), 1, 1)))[0]
-        ]
+    both = draws(5, 6)
+    assert torch.equal(both, torch.cat([draws(5), draws(6)]))
+    assert (both[0] - both[1])[:1000].std() == pytest.approx(2**0.5, rel=0.1)
+    assert both[:, 1000:].mean() == pytest.approx(0.5, abs=0.03)
 
-    first, second = first_item(0, (0, 1)), first_item(1, (0, 1))
-    assert (first["noise"] - second["noise"]).std() > 1 and first["quantile"] != second["quantile"]
-    halves = [first_item(0, (number, 2))["noise"] for number in range(2)]
-    assert torch.equal(torch.cat(halves, 1), first["noise"])
+
+def cached_sets(cfg, dtype=torch.float32, frames_at_once=3):
+    encoders = Encoders(cfg, CPU, dtype)
+    encoders.frames_at_once = frames_at_once  # so that a clip spans blocks
+    sets = CaptionedClips(cfg, "train"), CaptionedClips(cfg, "val")
+    use_cache(cfg, *sets, encoders)
+    return encoders, *sets
+
+
+def entries(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("runs/*/cache/*/*")}
 
 
 def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_path):
@@ -52,17 +64,19 @@ def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_pat
     cfg.data.num_val_samples, cfg.data.num_frames = 1, 2
 
     def entries_after_checking():
-        encoders = Encoders(cfg, CPU, torch.float32)
-        plain, cached, val = (CaptionedClips(cfg, s, encoders) for s in ("train", "train", "val"))
-        use_cache(cfg, cached, val)
+        encoders, cached, val = cached_sets(cfg)
         keys = [(index, seed) for index in range(3) for seed in range(4)]
         batch = default_collate([cached[key] for key in keys])
-        latents, text = encoders.inputs(batch)
+        posterior, (text, mask) = encoders.posterior(batch), encoders.text(batch)
+        assert all("text" in val.text(prompt) for prompt in val.prompts())
         assert not {"vae", "t5"} & vars(encoders).keys()
-        expected = encoders.inputs(default_collate([plain[key] for key in keys]))
-        torch.testing.assert_close(latents, expected[0], atol=1e-3, rtol=0)
-        torch.testing.assert_close(text[batch["mask"]], expected[1][batch["mask"]])
-        return {path: path.stat().st_mtime_ns for path in cached.cache.folder.glob("*/*")}
+        plain = CaptionedClips(cfg, "train")
+        batch = default_collate([plain[key] for key in keys])
+        torch.testing.assert_close(posterior, encoders.posterior(batch), atol=1e-3, rtol=0)
+        expected, expected_mask = encoders.text(batch)
+        assert torch.equal(mask, expected_mask)
+        torch.testing.assert_close(text[mask], expected[mask])
+        return entries(tmp_path)
 
     assert entries_after_checking() == entries_after_checking()
     shutil.copy(folder / "train/002.mp4", folder / "train/000.mp4")
@@ -73,6 +87,73 @@ def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_pat
     vae.quant_conv.bias += 1
     vae.save_pretrained(cfg.encoders.vae)
     entries_after_checking()
+
+
+def test_the_cache_outlasts_a_move_and_a_dtype_and_mends_a_cut_entry(cfg, one_rank, tmp_path):
+    cached_sets(cfg)
+    before = entries(tmp_path)
+    shutil.copytree("data/demo/dit", "moved", copy_function=shutil.copyfile)
+    cfg.data.train_fileslist, cfg.data.val_fileslist = ["moved/train.csv"], ["moved/val.csv"]
+    cfg.encoders.vae, cfg.encoders.text = "moved/vae", "moved/t5"
+    cached_sets(cfg, torch.bfloat16)
+    assert entries(tmp_path) == before
+
+    contents = {path: path.read_bytes() for path in before}
+    for path in sorted(before)[::3]:
+        path.write_bytes(contents[path][:-9])
+    cfg.data.num_workers = 2
+    cached_sets(cfg)
+    assert {path: path.read_bytes() for path in entries(tmp_path)} == contents
+
+
+def test_workers_decode_a_long_video_and_it_is_encoded_a_block_at_a_time(one_rank, tmp_path):
+    paths = [str(tmp_path / name) for name in "ab"]
+    for path in paths:
+        Path(path).write_text(path)
+
+    def read_frames(path):
+        return (np.array([os.getpid(), number]) for number in range(1000))
+
+    def encode(frames):
+        assert len(frames) <= 64
+        return frames
+
+    cache = LatentCache(tmp_path, (), 64)
+    names = cache.build(paths, read_frames, encode, workers=2)
+    a, b = (cache.read("", name, 100, 1000) for name in names)
+    assert a[:, 1].tolist() == list(range(100, 1000)) and cache.count("", names[0]) == 1000
+    assert len({a[0, 0].item(), b[0, 0].item(), os.getpid()}) == 3
+
+
+def test_captions_are_cleaned_only_where_the_config_says(cfg):
+    captions = ["a red ball", "A <b>RED</b> ball https://example.com"]
+    assert not torch.equal(*Encoders(cfg, CPU, torch.float32).embed(captions)[0])
+    cfg.encoders.clean_text = True
+    torch.testing.assert_close(*Encoders(cfg, CPU, torch.float32).embed(captions)[0])
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model_loads(cfg):
+    """As T5 v1.1 XXL's is."""
+    import sentencepiece
+
+    folder = Path(cfg.encoders.text)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    options = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a red ball"]),
+        model_prefix=folder / "spiece",
+        vocab_size=10,
+        **options,
+    )
+    expected = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model")).encode("a ball")
+    assert Encoders(cfg, CPU, torch.float32).tokenizer("a ball")["input_ids"] == [*expected, 1]
+
+
+def start_from(model, path):
+    cfg = DiTConfig()
+    cfg.ckpt.init_from = str(path)
+    init_stdit(model, cfg)
 
 
 def random_stdit(latent=(4, 2, 4, 4)):
@@ -95,13 +176,13 @@ def test_padding_and_a_dropped_captions_length_have_no_effect():
 def test_init_from_another_size_and_from_pixart(tmp_path):
     source = random_stdit().state_dict()
     torch.save(source, tmp_path / "open_sora.pth")
-    init_stdit(larger := random_stdit((4, 6, 8, 4)), str(tmp_path / "open_sora.pth"), [])
+    start_from(larger := random_stdit((4, 6, 8, 4)), tmp_path / "open_sora.pth")
     assert torch.equal(larger.blocks[1].attn_temp.qkv.bias, source["blocks.1.attn_temp.qkv.bias"])
 
     pixart = {name: tensor for name, tensor in source.items() if "temp" not in name}
     pixart["x_embedder.proj.weight"] = source["x_embedder.proj.weight"][:, :, 0]
     torch.save({"state_dict": pixart}, tmp_path / "pixart.pth")
-    init_stdit(model := STDiT(larger.cfg, larger.sizes), str(tmp_path / "pixart.pth"), [])
+    start_from(model := STDiT(larger.cfg, larger.sizes), tmp_path / "pixart.pth")
     caption = torch.tensor([9]), torch.randn(1, 5, 8), torch.ones(1, 5) > 0, torch.tensor([False])
     output = model(torch.randn(1, 4, 1, 8, 4).expand(-1, -1, 6, -1, -1), *caption)
     assert output.std() > 0.1 and output.std(2).max() < 1e-5  # still a model of single images
@@ -111,7 +192,7 @@ def test_init_from_another_size_and_from_pixart(tmp_path):
 def test_each_scheduler_inverts_the_objective_and_guides_all_channels(cfg, kind, name):
     """A perfect model of data that is always 3 with its caption, and 1 without."""
     cfg.diffusion.kind, cfg.sample.scheduler, cfg.sample.guidance = kind, name, 2
-    encoders, objective = Encoders(cfg, CPU, torch.float32), make_objective(cfg.diffusion, CPU)
+    encoders, objective = Encoders(cfg, CPU, torch.float32), make_diffusion(cfg.diffusion, CPU)
 
     def perfect(noisy, timesteps, text, mask, dropped):
         data = torch.where(dropped, 1.0, 3.0).view(2, 1, 1, 1, 1).expand_as(noisy)
@@ -120,7 +201,7 @@ def test_each_scheduler_inverts_the_objective_and_guides_all_channels(cfg, kind,
         return torch.cat([noise - data if kind == "flow" else noise, -data / data], 1)
 
     perfect.sizes = encoders.sizes
-    assert (sample_latents(perfect, encoders, cfg, "a ball", 0) - 5).abs().max() < 0.05
+    assert (sample_latents(perfect, cfg, *encoders.embed(["a ball"]), 0) - 5).abs().max() < 0.05
 
 
 def test_wandb_gets_each_row_and_one_run_across_a_resume(cfg, one_rank, tmp_path, monkeypatch):
@@ -130,6 +211,6 @@ def test_wandb_gets_each_row_and_one_run_across_a_resume(cfg, one_rank, tmp_path
     for step in (1, 2):
         log = MetricsLog(cfg, step - 1, 1, CPU)
         log.write(step, {"train/loss": 0.5})
-        log.close()
+        log.close(None)
     assert [call.kwargs["id"] for call in wandb.init.call_args_list] == [None, "abc"]
     wandb.init.return_value.log.assert_called_with({"step": 2, "train/loss": 0.5})

@@ -14,7 +14,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 from lib import media
-from lib.datasets.avatar import open_heads
+from lib.datasets.avatar import build_rig, open_heads
 from lib.errors import BadFile
 from lib.faces.flame import read_flame
 from lib.schemas.avatar import AvatarConfig
@@ -108,7 +108,8 @@ def test_the_rig_lands_on_the_pixels_that_plain_skinning_gives(tmp_path):
     cfg.rig.kind, cfg.rig.flame_path = "flame", str(tmp_path / "flame.pkl")
     cfg.data.train_fileslist = cfg.data.val_fileslist = [str(tmp_path / "clip.json")]
     cfg.data.views = cfg.data.val_views = 2
-    rig, clips, _ = open_heads(cfg, 1)
+    rig = build_rig(cfg)
+    clips = open_heads(cfg, "train", rig)
     assert len(rig.mix) == VERTICES + 3 * len(flame["f"]) // 2
     item = clips[0, 0]
     points = rig.animate(

@@ -13,7 +13,7 @@ from lib.models.autoencoder.losses import kl_divergence
 from lib.models.autoencoder.model import MelAutoencoder
 from lib.models.codec.balancer import Balancer
 from lib.models.codec.discriminators import AudioDiscriminator
-from lib.models.codec.formats import load_codec
+from lib.models.codec.formats import load_codec, read_codec
 from lib.models.codec.losses import audio_losses
 from lib.models.dit.diffusion import IDDPM
 from lib.models.dit.formats import init_stdit
@@ -26,6 +26,7 @@ from lib.schemas.codec import CodecDiscriminatorConfig
 from lib.schemas.dit import DiTConfig, STDiTConfig
 from lib.schemas.syncnet import SyncNetConfig
 from lib.weights import load_weights, read_weights
+from tests import jobs
 from tests.jobs import ROOT
 
 
@@ -66,11 +67,14 @@ def test_syncnet_full_size_names_and_shapes(shared):
 @pytest.mark.parametrize("name", ["codec_causal", "codec_noncausal"])
 def test_codec_latent_codes_and_audio(shared, name):
     folder = shared / "reference" / name
-    expected, model = load_file(folder / "expected.safetensors"), load_codec(str(folder))
+    expected, model = (
+        load_file(folder / "expected.safetensors"),
+        load_codec(read_codec(folder), jobs.CPU),
+    )
     latent = model.encoder(expected["wave"])
     assert_matches(latent, expected["latent"])
     assert (model.quantizer.encode(latent) == expected["codes"]).float().mean() >= 0.98
-    (decoded,) = model.decode([expected["codes"]])
+    (decoded,) = model.decode_stream([expected["codes"]])
     assert_matches(decoded[..., : expected["wave"].shape[-1]], expected["decoded"])
 
 
@@ -94,7 +98,7 @@ def test_codec_losses_and_balanced_gradient(shared, one_rank):
         assert_matches(value, expected[name])
 
     def matches(shares):
-        balancer = Balancer(shares, 0.999)
+        balancer = Balancer(0.999, jobs.CPU)
         balanced, _ = balancer(losses, shares, detached, fake, torch.GradScaler("cpu"))
         # The original sums over the batch, and we take the mean.
         gradient = len(fake) * torch.autograd.grad(balanced, fake)[0]
@@ -116,7 +120,8 @@ def test_autoencoder_posterior_and_mel(shared):
     cfg.model.widths = [sizes["ch"] * factor for factor in sizes["ch_mult"]]
     cfg.model.blocks, cfg.model.latent_channels = sizes["num_res_blocks"], sizes["z_channels"]
     model = MelAutoencoder(cfg)
-    init_autoencoder(model, str(next(folder.glob("*.pt"))), [])
+    cfg.ckpt.init_from = str(next(folder.glob("*.pt")))
+    init_autoencoder(model, cfg)
     mean, logvar = model.encode(expected["mel"])
     assert_matches(mean, expected["mean"])
     assert_matches(logvar, expected["logvar"])
@@ -141,7 +146,9 @@ def test_dit_output_and_losses(shared):
     latent = sizes["in_channels"], *sizes["input_size"]
     text = sizes["model_max_length"], sizes["caption_channels"]
     model = STDiT(STDiTConfig(*(sizes[name] for name in names)), Sizes(latent, text))
-    init_stdit(model, str(folder / "model.pth"), [])  # keeps our own position tables
+    cfg = DiTConfig()
+    cfg.ckpt.init_from = str(folder / "model.pth")
+    init_stdit(model, cfg)  # keeps our own position tables
 
     objective = IDDPM(torch.device("cpu"))
     drawn = latents, _, timesteps = expected["latents"], expected["noise"], expected["timesteps"]

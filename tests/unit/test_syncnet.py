@@ -83,7 +83,7 @@ def test_latent_space_is_the_vaes_scaled_mean(tmp_path):
     vae.save_pretrained(tmp_path)
     cfg = config("demo", "data.latent_space=true", f"model.vae={tmp_path}")
     stack, frames = FrameStacker(cfg, torch.device("cpu")), torch.randint(256, (6, 32, 32, 3))
-    stacked = stack(frames[None].byte(), torch.arange(1, 6)[None, None])
+    stacked = stack({"frames": frames[None].byte(), "windows": torch.arange(1, 6)[None, None]})
     latents = vae.encode(frames[1:].permute(0, 3, 1, 2) / 127.5 - 1).latent_dist.mean
     assert stacked.shape == (1, *stack.shape)
     expected = 0.18215 * latents[:, :, 8:].flatten(0, 1)

@@ -1,25 +1,40 @@
-"""The autoencoder's weights as diffusers and Amphion store them."""
+"""The autoencoder's weights as diffusers and Amphion store them, and its export."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...config import to_yaml
+from ...distributed import print0
 from ...errors import require
 from ...files import read_json
 from ...schemas.autoencoder import AutoencoderConfig
-from ...weights import load_weights, read_export, read_file, save_export
+from ...weights import Weights, read_file
+from ..saved import (
+    SavedModel,
+    evaluating,
+    finished_export,
+    init_weights,
+    keep_version,
+    probe,
+    read_saved,
+    reproduces,
+    restore,
+    same_outputs,
+    write_export,
+)
 from .model import MEL_MEAN, MEL_STD, MelAutoencoder
-
-Weights = dict[str, Tensor]
-
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 
 def _fold(weights: Weights, mean: float, std: float) -> Weights:
-    """A network of (x - mean) / spread, in and out, as a network of x."""
+    """A network of (x - mean) / std, in and out, as a network of x."""
     first = "encoder.conv_in"
     last = "decoder.conv_out"
     kernel = weights[f"{first}.weight"].float() / std
@@ -31,27 +46,93 @@ def _fold(weights: Weights, mean: float, std: float) -> Weights:
     }
 
 
-def _load_plain(
-    model: MelAutoencoder, weights: Weights, source: str, may_differ: list[str]
-) -> None:
-    require("encoder.conv_in.weight" in weights, f"{source} holds no autoencoder")
-    ours = _fold(weights, -MEL_MEAN / MEL_STD, 1 / MEL_STD)
-    load_weights(model.vae, ours, source, may_differ)
+def as_exported(saved: SavedModel) -> SavedModel:
+    """With diffusers' names, and taking plain log mels. A checkpoint has neither."""
+    if "vae.encoder.conv_in.weight" not in saved.weights:
+        return saved
+    weights = {k.removeprefix("vae."): v.cpu() for k, v in saved.weights.items() if k != "logvar"}
+    return saved.replace(weights=_fold(weights, MEL_MEAN, MEL_STD))
 
 
-def export_autoencoder(folder: Path, model: MelAutoencoder, scaling_factor: float) -> None:
+def _as_trained(saved: SavedModel) -> SavedModel:
+    weights = as_exported(saved).weights
+    require("encoder.conv_in.weight" in weights, f"{saved.source} holds no autoencoder")
+    weights = _fold(weights, -MEL_MEAN / MEL_STD, 1 / MEL_STD)
+    own = {f"vae.{name}": tensor for name, tensor in weights.items()}
+    return saved.replace(weights=own | {"logvar": torch.zeros(())})
+
+
+def _probe_mel(cfg: AutoencoderConfig, generator: torch.Generator) -> Tensor:
+    shape = 1, 1, cfg.mel.bands, 8 * cfg.model.stride
+    return MEL_MEAN + MEL_STD * torch.randn(shape, generator=generator)
+
+
+def _probed(model: MelAutoencoder, generator: torch.Generator) -> list[Tensor]:
+    """Through `forward` too, which is what was trained."""
+    mel = _probe_mel(model.cfg, generator).to(model.logvar.device)
+    mean, _ = model.encode(mel)
+    return [mean, model(mel, torch.zeros_like(mean))[0]]
+
+
+def describe_autoencoder(model: MelAutoencoder, mels: list[Tensor]) -> SavedModel:
+    card = {"kind": "autoencoder", "probe": probe(model, _probed)}
+    return SavedModel(to_yaml(model.cfg), model.state_dict(), card, diffusers_files(model, mels))
+
+
+def diffusers_files(model: MelAutoencoder, mels: list[Tensor]) -> dict[str, Any]:
+    """With the scaling factor that gives the latents of `mels` [1, bands, frames] a std of 1."""
+    with evaluating(model):
+        latents = [model.encode(mel[None].to(model.logvar.device))[0].flatten() for mel in mels]
+    scale = 1 / torch.cat(latents).std().item() if mels else 1.0
+    return {"config.json": json.loads(model.vae.to_json_string()) | {"scaling_factor": scale}}
+
+
+def scaling_factor(saved: SavedModel) -> float:
+    require("config.json" in saved.files, f"{saved.source} has no config.json")
+    return saved.files["config.json"]["scaling_factor"]
+
+
+def fingerprint(saved: SavedModel) -> bytes:
+    """Of all that gives a latent its meaning."""
+    digest = hashlib.blake2b(repr(scaling_factor(saved)).encode(), digest_size=8)
+    for name, tensor in sorted(as_exported(saved).weights.items()):
+        if name.endswith("weight"):  # folding the biases can round differently by CPU
+            digest.update(tensor.contiguous().numpy().tobytes())
+    return digest.digest()
+
+
+def load_autoencoder(saved: SavedModel, device: torch.device) -> MelAutoencoder:
+    with torch.device(device):
+        model = MelAutoencoder(saved.cfg(AutoencoderConfig, "autoencoder"))
+    restore(model, _as_trained(saved), _probed)
+    return model
+
+
+def _diffusers_agrees(saved: SavedModel, device: torch.device) -> bool:
+    from diffusers import AutoencoderKL
+
+    def run(vae: AutoencoderKL, generator: torch.Generator) -> list[Tensor]:
+        vae.load_state_dict(saved.weights)
+        mel = _probe_mel(saved.cfg(AutoencoderConfig, "autoencoder"), generator)
+        mean = vae.encode(mel.to(device)).latent_dist.mean
+        return [mean, vae.decode(mean).sample]
+
+    with torch.device(device):
+        vae = AutoencoderKL.from_config(saved.files["config.json"])
+    return "probe" not in saved.card or same_outputs(probe(vae, run), saved.card["probe"])
+
+
+def export_autoencoder(folder: Path, saved: SavedModel, device: torch.device) -> None:
     """A folder that diffusers.AutoencoderKL opens."""
-    settings = json.loads(model.vae.to_json_string()) | {"scaling_factor": scaling_factor}
-    weights = _fold(model.vae.state_dict(), MEL_MEAN, MEL_STD)
-    save_export(folder, model.cfg, weights, WEIGHTS_FILE, {"config.json": settings})
-
-
-def load_autoencoder(folder: Path) -> tuple[MelAutoencoder, float]:
-    """An export's model and scaling factor."""
-    cfg, weights = read_export(folder, AutoencoderConfig, WEIGHTS_FILE)
-    model = MelAutoencoder(cfg)
-    _load_plain(model, weights, str(folder), [])
-    return model.eval(), read_json(folder / "config.json")["scaling_factor"]
+    saved = as_exported(saved)
+    if not reproduces(load_autoencoder, saved, device):
+        return
+    if not _diffusers_agrees(saved, device):
+        print0(f"diffusers would give other outputs than this model, so {folder} is not for it")
+        saved = saved.replace(weights=_as_trained(saved).weights)
+    if (old := finished_export(folder)) and old.kind == "autoencoder":
+        keep_version(old, fingerprint(old))
+    write_export(folder, saved)
 
 
 def from_amphion(weights: Weights) -> Weights:
@@ -64,21 +145,18 @@ def from_amphion(weights: Weights) -> Weights:
     )
 
 
-def init_autoencoder(model: MelAutoencoder, source: str, may_differ: list[str]) -> None:
-    """From our checkpoint or export, an Amphion checkpoint or a diffusers folder."""
-    path = Path(source)
-    groups = 32
-    if path.is_dir():
-        groups = read_json(path / "config.json").get("norm_num_groups", groups)
-        safe = path / WEIGHTS_FILE
-        weights = read_file(safe if safe.exists() else safe.with_suffix(".bin"))
-    elif "experiment" in (content := read_file(path)):
-        groups = content["experiment"].get("model.norm_groups", groups)
-        own = {k.removeprefix("vae."): v for k, v in content["state_dict"].items() if k != "logvar"}
-        require("encoder.conv_in.weight" in own, f"{source} holds no autoencoder")
-        weights = _fold(own, MEL_MEAN, MEL_STD)
+def init_autoencoder(model: MelAutoencoder, cfg: AutoencoderConfig) -> None:
+    """From ours, from an Amphion checkpoint or from a diffusers folder."""
+    path = Path(cfg.ckpt.init_from)
+    pickled = path / "diffusion_pytorch_model.bin"
+    if pickled.exists() and not (path / WEIGHTS_FILE).exists():
+        files = {"config.json": read_json(path / "config.json")}
+        saved = SavedModel("", read_file(pickled), {}, files, path)
     else:
-        weights = from_amphion(content.get("model", content))
-    # No shape shows the number of groups.
-    require(groups == model.cfg.model.norm_groups, f"{source} needs model.norm_groups={groups}")
-    _load_plain(model, weights, source, may_differ)
+        saved = read_saved(path)
+    if not saved.config:
+        groups = saved.files.get("config.json", {}).get("norm_num_groups", 32)  # no shape shows it
+        require(groups == cfg.model.norm_groups, f"{path} needs model.norm_groups={groups}")
+        if path.is_file():
+            saved.weights = from_amphion(saved.weights.get("model", saved.weights))  # type: ignore[arg-type]
+    init_weights(model, _as_trained(saved), cfg)

@@ -81,12 +81,6 @@ class MelAutoencoder(nn.Module):
         return recon, kl_divergence(mean, logvar), self.logvar.clone()
 
     @torch.no_grad()
-    def scaling_factor(self, mels: list[Tensor]) -> float:
-        """What gives the latents of these mels [1, bands, frames] a standard deviation of 1."""
-        latents = [self.encode(mel[None].to(self.logvar.device))[0].flatten() for mel in mels]
-        return 1 / torch.cat(latents).std().item()
-
-    @torch.no_grad()
     def encode_long(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """Any length, in overlapping blocks. Gives [mean or logvar, B, C, H, W]."""
         stretch = Fraction(1, self.cfg.model.stride)

@@ -74,9 +74,9 @@ class Vocoder:
         return self.hifigan(mel.T / math.log(10) if self.cfg.log10 else mel.T)
 
     @torch.no_grad()
-    def __call__(self, mels: Iterable[Tensor]) -> Iterator[Any]:
-        """Pieces [bands, frames] to arrays [1, samples]."""
+    def __call__(self, mels: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Pieces [bands, frames] to audio [1, samples]."""
         reach = ROUNDS * math.ceil(self.mel.n_fft / self.mel.hop)
         function = self._hifigan if self.hifigan else self._griffin_lim
         for wave in apply_in_chunks(function, mels, BLOCK_FRAMES, reach, Fraction(self.mel.hop)):
-            yield wave[None].cpu().numpy()
+            yield wave[None]

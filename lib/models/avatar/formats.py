@@ -1,31 +1,61 @@
-"""The avatar's export."""
+"""The avatar's export. It holds the encoder and the rig, so that it needs nothing else."""
 
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from ...config import to_yaml
+from ...errors import require
 from ...faces.rig import Rig
-from ...files import read_json
 from ...schemas.avatar import AvatarConfig
-from ...weights import load_weights, read_export, save_export
+from ..pretrained import load_pretrained
+from ..saved import SavedModel, probe, reproduces, restore, write_export
 from .model import Avatar
 
 ENCODER_FILE = "encoder.json"
 
 
-def export_avatar(folder: Path, cfg: AvatarConfig, model: Avatar) -> None:
-    """With the encoder and the rig, so that it needs nothing else."""
-    save_export(
-        folder,
-        cfg,
-        model.state_dict(),
-        json_files={ENCODER_FILE: model.encoder.config.to_diff_dict()},
-    )
+def _probed(model: Avatar, generator: torch.Generator) -> tuple[Tensor, ...]:
+    rig = model.rig
+    size = model.photo_resolution
+    joints = torch.eye(3, 4).repeat(1, 1, rig.skin.shape[1], 1, 1)
+    joints[..., 2, 3] = 0.8  # in front of the camera
+    batch = {
+        "photo": torch.randint(256, (1, size, size, 4), generator=generator, dtype=torch.uint8),
+        "neutral": rig.template[None],
+        "expressions": torch.zeros(1, 1, rig.expression_basis.shape[-1]),
+        "joints": joints,
+        "cameras": torch.tensor([[[2, 2, 0.5, 0.5]]]),
+    }
+    return model({name: tensor.to(rig.template.device) for name, tensor in batch.items()})
 
 
-def load_avatar(folder: Path) -> tuple[AvatarConfig, Avatar]:
+def describe_avatar(cfg: AvatarConfig, model: Avatar) -> SavedModel:
+    card = {"kind": "avatar", "probe": probe(model, _probed)}
+    files = {ENCODER_FILE: model.encoder.config.to_diff_dict()}
+    return SavedModel(to_yaml(cfg), model.state_dict(), card, files)
+
+
+def saved_rig(saved: SavedModel) -> Rig:
+    require("rig.mix" in saved.weights, f"{saved.source} holds no avatar")
+    return Rig(**{name: saved.weights[f"rig.{name}"].clone() for name in Rig.__annotations__})
+
+
+def load_avatar(saved: SavedModel, device: torch.device) -> Avatar:
     from transformers import Dinov2Config, Dinov2Model
 
-    cfg, weights = read_export(folder, AvatarConfig)
-    rig = Rig(**{name.removeprefix("rig."): tensor for name, tensor in weights.items()})
-    model = Avatar(cfg, Dinov2Model(Dinov2Config(**read_json(folder / ENCODER_FILE))), rig)
-    load_weights(model, weights, str(folder))
-    return cfg, model.eval().requires_grad_(False)
+    cfg = saved.cfg(AvatarConfig, "avatar")
+    if ENCODER_FILE in saved.files:
+        sizes = Dinov2Config(**saved.files[ENCODER_FILE])
+    else:
+        sizes = load_pretrained(Dinov2Config, cfg.model.encoder, "model.encoder")
+    with torch.device(device):
+        model = Avatar(cfg, Dinov2Model(sizes), saved_rig(saved))
+    restore(model, saved, _probed)
+    return model
+
+
+def export_avatar(folder: Path, saved: SavedModel, device: torch.device) -> None:
+    if reproduces(load_avatar, saved, device):
+        write_export(folder, saved)

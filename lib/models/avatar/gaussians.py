@@ -70,11 +70,6 @@ def composite(images: Tensor, greys: Tensor | float) -> Tensor:
     return images[:, :3] + (1 - images[:, 3:]) * backgrounds
 
 
-def to_bytes(images: Tensor) -> Tensor:
-    """[V, 3, H, W] in [0, 1] to uint8 [V, H, W, 3] on the CPU."""
-    return (255 * images).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
-
-
 def write_ply(path: Path, head: Gaussians) -> None:
     """The batch's first head."""
     columns = [

@@ -18,7 +18,7 @@ from .gaussians import Gaussians, composite, premultiplied
 OCTAVES = 8
 OUTPUTS = (3, 3, 4, 1, 3, 1)  # offset, scale, rotation, opacity, colour, distrust of the photo
 FIRST_OPACITY = 0.1
-FIRST_SCALE = 0.67  # the second is a share of the point's limit
+FIRST_SCALE = 0.67  # a share of the point's limit
 
 
 class Block(nn.Module):
@@ -46,11 +46,11 @@ class Block(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
-def load_encoder(cfg: AvatarConfig) -> Any:
+def load_encoder(cfg: AvatarConfig, device: torch.device) -> Any:
     from transformers import Dinov2Model, logging
 
     logging.disable_progress_bar()
-    return load_pretrained(Dinov2Model, cfg.model.encoder, "model.encoder")
+    return load_pretrained(Dinov2Model, cfg.model.encoder, "model.encoder", device_map=device)
 
 
 class Avatar(nn.Module):
@@ -59,6 +59,7 @@ class Avatar(nn.Module):
         self.cfg = cfg.model
         self.encoder = encoder
         self.rig = rig
+        self.photo_resolution = cfg.data.photo_resolution
         width = cfg.model.width
         layers = cfg.model.encoder_layers
         sizes = encoder.config
@@ -89,6 +90,11 @@ class Avatar(nn.Module):
         self.head = nn.Linear(width, sum(OUTPUTS))
         nn.init.normal_(self.head.weight, std=0.01 / width**0.5)
         nn.init.zeros_(self.head.bias)
+
+    def train(self, mode: bool = True) -> "Avatar":
+        super().train(mode)
+        self.encoder.train(mode and self.cfg.train_encoder)
+        return self
 
     def _image_tokens(self, photo: Tensor) -> Tensor:
         pixels = self.scaling(composite(photo, 1.0))

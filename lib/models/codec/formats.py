@@ -1,6 +1,6 @@
 """A codec's weights and settings as transformers and AudioCraft store them."""
 
-import dataclasses
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,27 @@ import torch
 import yaml
 from torch import Tensor
 
+from ...config import to_yaml
+from ...distributed import print0
 from ...errors import BadFile, require
 from ...files import read_json
 from ...schemas.codec import CodecConfig, CodecModelConfig
-from ...weights import EXPORT_CONFIG, load_weights, read_export, read_file, save_export
+from ...weights import Weights
 from ..pretrained import load_pretrained
+from ..saved import (
+    EXPORT_CONFIG,
+    SavedModel,
+    finished_export,
+    init_weights,
+    keep_version,
+    probe,
+    read_saved,
+    reproduces,
+    restore,
+    same_outputs,
+    write_export,
+)
 from .model import Codec
-
-Weights = dict[str, Tensor]
 
 # Our key: its name in transformers.
 TRANSFORMERS_KEYS = {
@@ -58,39 +71,93 @@ AUDIOCRAFT_NAMES = {
 }
 
 
-def export_codec(folder: Path, cfg: CodecConfig, model: Codec) -> None:
-    """A folder that transformers.EncodecModel opens."""
-    weights = {k: v for k, v in model.state_dict().items() if not k.startswith("quantizer.")}
-    for stage, (codebook, usage) in enumerate(
-        zip(model.quantizer.codebooks, model.quantizer.usage, strict=True)
-    ):
+def _probe_wave(cfg: CodecModelConfig, generator: torch.Generator) -> Tensor:
+    return 0.3 * torch.randn(1, cfg.channels, 16 * cfg.hop, generator=generator)
+
+
+def _probed(model: Codec, generator: torch.Generator) -> list[Tensor]:
+    """Round the quantizer's search, whose near ties differ by device."""
+    wave = _probe_wave(model.cfg, generator).to(model.device)
+    return [model.encoder(wave), model(wave, None)[0]]
+
+
+def describe_codec(cfg: CodecConfig, model: Codec) -> SavedModel:
+    card = {"kind": "codec", "probe": probe(model, _probed)}
+    return SavedModel(to_yaml(cfg), model.state_dict(), card)
+
+
+def fingerprint(saved: SavedModel) -> bytes:
+    """Of all that gives codes their meaning."""
+    weights = _as_trained(saved).weights
+    digest = hashlib.blake2b(digest_size=8)
+    for name in ("quantizer.codebooks", *sorted(n for n in weights if n.startswith("decoder."))):
+        digest.update(weights[name].float().cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def as_exported(saved: SavedModel) -> SavedModel:
+    """As transformers.EncodecModel stores it."""
+    cfg = saved.cfg(CodecConfig, "codec").model
+    weights = dict(_as_trained(saved).weights)
+    stages = zip(weights.pop("quantizer.codebooks"), weights.pop("quantizer.usage"), strict=True)
+    del weights["quantizer.started"]
+    for stage, (codebook, usage) in enumerate(stages):
         prefix = f"quantizer.layers.{stage}.codebook"
         weights[f"{prefix}.embed"] = codebook.clone()
         weights[f"{prefix}.embed_avg"] = codebook * usage[:, None]
         weights[f"{prefix}.cluster_size"] = usage.clone()
         weights[f"{prefix}.inited"] = torch.ones(1)
-    settings = {theirs: getattr(cfg.model, ours) for ours, theirs in TRANSFORMERS_KEYS.items()}
-    files = {
-        "config.json": {"model_type": "encodec", "architectures": ["EncodecModel"]}
-        | settings
-        | TRANSFORMERS_FIXED,
-        "preprocessor_config.json": {
-            "feature_extractor_type": "EncodecFeatureExtractor",
-            "feature_size": cfg.model.channels,
-            "sampling_rate": cfg.model.sample_rate,
-        },
+    settings = {theirs: getattr(cfg, ours) for ours, theirs in TRANSFORMERS_KEYS.items()}
+    settings |= {"model_type": "encodec", "architectures": ["EncodecModel"]} | TRANSFORMERS_FIXED
+    extractor = {
+        "feature_extractor_type": "EncodecFeatureExtractor",
+        "feature_size": cfg.channels,
+        "sampling_rate": cfg.sample_rate,
     }
-    save_export(folder, cfg, weights, json_files=files)
+    files = {"config.json": settings, "preprocessor_config.json": extractor}
+    return saved.replace(weights=weights, files=files)
 
 
-def _stack_codebooks(weights: Weights) -> Weights:
-    stages = sum(name.endswith(".codebook.embed") for name in weights)
-    books = torch.stack([weights[f"quantizer.layers.{n}.codebook.embed"] for n in range(stages)])
-    return {name: tensor for name, tensor in weights.items() if "quantizer." not in name} | {
-        "quantizer.codebooks": books,
-        "quantizer.usage": torch.ones(books.shape[:2]),
-        "quantizer.started": torch.tensor(True),
-    }
+def _as_trained(saved: SavedModel) -> SavedModel:
+    """With the codebooks of transformers' layout stacked into one tensor."""
+    stages = sum(name.endswith(".codebook.embed") for name in saved.weights)
+    if not stages:
+        return saved
+    books = torch.stack(
+        [saved.weights[f"quantizer.layers.{n}.codebook.embed"] for n in range(stages)]
+    )
+    weights = {k: v for k, v in saved.weights.items() if not k.startswith("quantizer.layers.")}
+    weights["quantizer.codebooks"] = books
+    weights["quantizer.usage"] = torch.ones(books.shape[:2])
+    weights["quantizer.started"] = torch.tensor(True)
+    return saved.replace(weights=weights)
+
+
+def _transformers_agrees(saved: SavedModel, device: torch.device) -> bool:
+    from transformers import EncodecConfig, EncodecModel
+
+    def run(stock: EncodecModel, generator: torch.Generator) -> list[Tensor]:
+        stock.load_state_dict(saved.weights)
+        wave = _probe_wave(saved.cfg(CodecConfig, "codec").model, generator)
+        latent = stock.encoder(wave.to(device))
+        return [latent, stock.decoder(latent)]
+
+    with torch.device(device):
+        stock = EncodecModel(EncodecConfig(**saved.files["config.json"]))
+    return "probe" not in saved.card or same_outputs(probe(stock, run), saved.card["probe"])
+
+
+def export_codec(folder: Path, saved: SavedModel, device: torch.device) -> None:
+    """A folder that transformers.EncodecModel opens."""
+    exported = as_exported(saved)
+    if not reproduces(load_codec, exported, device):
+        return
+    if not _transformers_agrees(exported, device):
+        print0(f"transformers would give other audio than this model, so {folder} is not for it")
+        exported.files = {}
+    if (old := finished_export(folder)) and old.kind == "codec":
+        keep_version(old, fingerprint(old))
+    write_export(folder, exported)
 
 
 def _check_fixed(source: str, settings: dict[str, Any], fixed: dict[str, Any]) -> None:
@@ -126,68 +193,56 @@ def _from_audiocraft(source: str, content: dict[str, Any]) -> tuple[CodecModelCo
         for pattern, replacement in AUDIOCRAFT_NAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor
-    return cfg, _stack_codebooks(weights)
+    return cfg, weights
 
 
-def read_codec(source: str) -> tuple[CodecModelConfig, Weights]:
-    """From our export or checkpoint, an AudioCraft export, or a transformers name or folder."""
-    path = Path(source)
-    if (path / EXPORT_CONFIG).exists():
-        cfg, weights = read_export(path, CodecConfig)
-        return cfg.model, _stack_codebooks(weights)
-    if (path / "compression_state_dict.bin").exists():
-        path = path / "compression_state_dict.bin"
-    if path.is_file():
-        content = read_file(path)
-        if "best_state" in content:
-            return _from_audiocraft(source, content)
-        if "quantizer.codebooks" not in content.get("ema", {}):
-            raise BadFile(
-                path, "is neither a checkpoint of train_codec.py nor an AudioCraft export"
-            )
-        saved = {key: content["experiment"][f"model.{key}"] for key in TRANSFORMERS_KEYS}
-        return CodecModelConfig(**saved), content["ema"]
-    if path.is_dir() and not (
-        (path / "config.json").exists()
-        and read_json(path / "config.json").get("model_type") == "encodec"
-    ):
-        raise BadFile(path, "holds no codec; give the export folder of a run")
-
+def _from_transformers(source: str) -> tuple[CodecModelConfig, Weights]:
     from transformers import EncodecModel
 
     model = load_pretrained(EncodecModel, source, "the codec")
     settings = model.config.to_dict()
     _check_fixed(source, settings, TRANSFORMERS_FIXED)
-    ours = CodecModelConfig(**{key: settings[name] for key, name in TRANSFORMERS_KEYS.items()})
-    ours.strides = list(ours.strides)
-    ours.bandwidths = list(ours.bandwidths)
-    return ours, _stack_codebooks(model.state_dict())
+    cfg = CodecModelConfig(**{key: settings[name] for key, name in TRANSFORMERS_KEYS.items()})
+    cfg.strides = list(cfg.strides)
+    cfg.bandwidths = list(cfg.bandwidths)
+    return cfg, model.state_dict()
 
 
-def load_codec(source: str) -> Codec:
-    cfg, weights = read_codec(source)
-    model = Codec(cfg)
-    load_weights(model, weights, source)
-    return model.eval().requires_grad_(False)
+def read_codec(source: Path | str) -> SavedModel:
+    """Ours, an AudioCraft export, or a transformers EnCodec by name or folder."""
+    path = Path(source)
+    if (path / "compression_state_dict.bin").exists():
+        path = path / "compression_state_dict.bin"
+    settings = read_json(path / "config.json") if (path / "config.json").exists() else {}
+    stock = settings.get("model_type") == "encodec" and not (path / EXPORT_CONFIG).exists()
+    if stock or not path.exists():
+        cfg, weights = _from_transformers(str(source))
+    elif "best_state" in (saved := read_saved(path)).weights:
+        cfg, weights = _from_audiocraft(str(source), saved.weights)
+    else:
+        saved.cfg(CodecConfig, "codec")
+        return saved
+    return SavedModel(to_yaml(CodecConfig(model=cfg)), weights, {"kind": "codec"}, source=path)
 
 
-def init_codec(model: Codec, source: str, may_differ: list[str]) -> None:
-    """Padding, causality and the sample rate change no shape, so the settings are compared too."""
-    theirs, weights = read_codec(source)
-    if theirs.codebooks >= model.cfg.codebooks:  # fewer bitrates are the first codebooks
-        theirs.bandwidths = model.cfg.bandwidths
-        for name in ("quantizer.codebooks", "quantizer.usage"):
-            weights[name] = weights[name][: model.cfg.codebooks]
-    needed = [
-        f"model.{key}={str(value).lower().replace(' ', '')}"
-        for key, value in dataclasses.asdict(theirs).items()
-        if value != getattr(model.cfg, key) and f"model.{key}" not in may_differ
-    ]
+def load_codec(saved: SavedModel, device: torch.device) -> Codec:
+    with torch.device(device):
+        model = Codec(saved.cfg(CodecConfig, "codec").model)
+    restore(model, _as_trained(saved), _probed)
+    return model
+
+
+def init_codec(model: Codec, cfg: CodecConfig) -> None:
+    saved = _as_trained(read_codec(cfg.ckpt.init_from))
+    theirs = saved.cfg(CodecConfig, "codec").model
     require(
-        not needed,
-        f"{source} has other settings. Add {' '.join(needed)}, "
-        "or list the keys that may differ in ckpt.init_may_differ",
+        theirs.codebooks >= cfg.model.codebooks or cfg.ckpt.init_may_differ,
+        f"{saved.source} has {theirs.codebooks} codebooks, too few for model.bandwidths. "
+        f"Add model.bandwidths={str(theirs.bandwidths).replace(' ', '')}",
     )
-    load_weights(model, weights, source, may_differ)
+    weights = dict(saved.weights)
+    for name in ("quantizer.codebooks", "quantizer.usage"):
+        weights[name] = weights[name][: cfg.model.codebooks]  # lower bitrates are the first ones
+    init_weights(model, saved.replace(weights=weights), cfg)
     if not model.quantizer.codebooks.any():  # they were among what may differ
         model.quantizer.started.fill_(False)

@@ -93,8 +93,8 @@ class IDDPM:
         return {"loss": mse + vb, "mse": mse, "vb": vb}
 
 
-Objective = RectifiedFlow | IDDPM
+Diffusion = RectifiedFlow | IDDPM
 
 
-def make_objective(cfg: DiffusionConfig, device: torch.device) -> Objective:
+def make_diffusion(cfg: DiffusionConfig, device: torch.device) -> Diffusion:
     return RectifiedFlow(cfg) if cfg.kind == "flow" else IDDPM(device)

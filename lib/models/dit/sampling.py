@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...schemas.dit import SCHEDULERS, DiTConfig
 from .diffusion import FIRST_BETA, LAST_BETA, STEPS
-from .encoders import Encoders
 from .stdit import STDiT
 
 
@@ -30,24 +29,22 @@ def make_scheduler(kind: str, name: str) -> Any:
 
 
 @torch.no_grad()
-def sample_latents(
-    model: STDiT, encoders: Encoders, cfg: DiTConfig, prompt: str, seed: int
-) -> Tensor:
-    """[C, T, h, w]"""
-    device = encoders.device
+def sample_latents(model: STDiT, cfg: DiTConfig, text: Tensor, mask: Tensor, seed: int) -> Tensor:
+    """From one caption's text [1, tokens, channels] and mask [1, tokens] to [C, T, h, w]."""
     generator = torch.Generator().manual_seed(seed)
-    tokens, mask = (tensor[None].to(device) for tensor in encoders.tokenize(prompt))
-    captions = encoders.embed(tokens, mask).float().expand(2, -1, -1), mask.expand(2, -1)
-    dropped = torch.tensor([False, True], device=device)
+    text = text.expand(2, -1, -1)
+    mask = mask.expand(2, -1)
+    dropped = torch.tensor([False, True], device=text.device)
     scheduler = make_scheduler(cfg.diffusion.kind, cfg.sample.scheduler)
-    scheduler.set_timesteps(cfg.sample.steps, device=device)
+    scheduler.set_timesteps(cfg.sample.steps, device=text.device)
 
-    latents = torch.randn(1, *model.sizes.latent, generator=generator).to(device)
+    latents = torch.randn(1, *model.sizes.latent, generator=generator).to(text.device)
     for timestep in scheduler.timesteps:
-        output = model(torch.cat([latents, latents]), timestep.expand(2), *captions, dropped)
-        (cond, uncond), (variance, _) = (half.chunk(2) for half in output.chunk(2, 1))
-        guided = uncond + cfg.sample.guidance * (cond - uncond)
+        output = model(torch.cat([latents, latents]), timestep.expand(2), text, mask, dropped)
+        prediction, variance = output.chunk(2, dim=1)
+        cond, uncond = prediction.chunk(2, dim=0)
+        guided = uncond + cfg.sample.guidance * (cond - uncond)  # Ho and Salimans, 2022
         if cfg.sample.scheduler == "ddpm":
-            guided = torch.cat([guided, variance], 1)
+            guided = torch.cat([guided, variance[:1]], 1)
         latents = scheduler.step(guided, timestep, latents, generator=generator).prev_sample
     return latents[0]

@@ -1,11 +1,15 @@
 """Lip-sync losses and scores. Embeddings are fp32 unit vectors with cosines in [0, 1]."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
+from ...plotting import chart
 from ...schemas.syncnet import MIN_NEGATIVE_GAP, SyncLossConfig
 
 MAX_OFFSET = 15  # frames either way
@@ -37,7 +41,7 @@ def contrastive(visual: Tensor, audio: Tensor, windows: int, cfg: SyncLossConfig
 
 
 def offset_curve(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From one clip's [image, audio] cosines: offsets (positive: audio is late) and means."""
+    """From one clip's [video, audio] cosines: offsets (positive: audio is late) and means."""
     reach = min(MAX_OFFSET, len(cosines) // 2)
     offsets = np.arange(-reach, reach + 1)
     return offsets, np.array([cosines.diagonal(offset).mean() for offset in offsets])
@@ -72,3 +76,12 @@ def sync_metrics(clips: list[np.ndarray]) -> dict[str, float]:
         "val/offset_accuracy": float(np.mean(offsets_found)),
         "val/files": len(clips),
     }
+
+
+def plot_similarities(matrices: Sequence[np.ndarray], path: Path) -> None:
+    """Each clip's cosines. A scorer that has learned shows a bright diagonal."""
+    with chart(path, 1, len(matrices), (2.8, 2.8)) as axes:
+        for axis, matrix in zip(axes.flat, matrices, strict=True):
+            image = axis.imshow(matrix, vmin=0, vmax=1)
+            axis.set(xlabel="audio starts at frame", ylabel="video starts at frame")
+        axis.figure.colorbar(image, ax=axes, shrink=0.8, label="cosine")

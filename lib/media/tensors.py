@@ -1,0 +1,9 @@
+"""From a model's images to what `lib.media` writes."""
+
+import numpy as np
+from torch import Tensor
+
+
+def to_frames(images: Tensor) -> np.ndarray:
+    """[N, 3, H, W] in 0 to 1 to uint8 [N, H, W, 3]."""
+    return (255 * images).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()

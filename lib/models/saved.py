@@ -1,0 +1,254 @@
+"""A trained model on disk: in an export, in a checkpoint, or in a run folder."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+import safetensors.torch
+import torch
+import yaml
+from torch import Tensor, nn
+
+from ..checkpoint import FORMAT_VERSION, newest_checkpoint
+from ..config import inference_config, read_settings, to_yaml
+from ..distributed import eager_mode, print0
+from ..errors import BadFile, UserError, check_version, require
+from ..experiment import check_bound_keys
+from ..files import atomic_files, read_json, read_text
+from ..manifest import Manifest
+from ..schemas.common import Config
+from ..weights import Weights, load_weights, read_file
+
+Schema = TypeVar("Schema")
+
+EXPORT_VERSION = 1
+EXPORT_CONFIG = "quintet.yaml"
+WEIGHTS_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+JSON_FILES = ("config.json", "preprocessor_config.json", "encoder.json")
+VERSIONS = "versions"  # in an export: earlier models, which coded files may still need
+PROBE_VALUES = 256
+PROBE_TOLERANCE = 1e-3
+# Version 0.1.0 recorded no kind. Each of these keys is in one script's config alone.
+KINDS = {
+    "data.lower_half": "syncnet",
+    "model.codebook_size": "codec",
+    "mel.bands": "autoencoder",
+    "diffusion.kind": "dit",
+    "rig.kind": "avatar",
+}
+
+
+@dataclasses.dataclass
+class SavedModel:
+    """All that inference needs."""
+
+    config: str  # YAML; empty in another program's file
+    weights: Weights
+    card: dict[str, Any]  # kind, step, probe, and what else a kind needs; empty from 0.1.0
+    files: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON, by file name
+    source: Path = Path("the model")
+
+    @property
+    def kind(self) -> str:
+        settings = read_settings(self.config) if self.config else {}
+        return self.card.get("kind") or next((KINDS[key] for key in KINDS if key in settings), "")
+
+    def cfg(self, schema: type[Schema], kind: str) -> Schema:
+        if self.kind != kind:
+            found = f"a model of train_{self.kind}.py" if self.kind else "no Quintet model"
+            raise BadFile(self.source, f"holds {found}; this needs one of train_{kind}.py")
+        try:
+            return inference_config(schema, self.config)
+        except UserError as error:
+            raise BadFile(self.source, f"has a config that cannot be used ({error})") from None
+
+    def header(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the weights, so that it loads as an export does."""
+        return {"config": self.config, "card": self.card, "files": self.files}
+
+    def at_step(self, step: int, last: int) -> "SavedModel":
+        return self.replace(card=self.card | {"step": step, "final": step >= last})
+
+    def replace(self, **changes: Any) -> "SavedModel":
+        return dataclasses.replace(self, **changes)
+
+
+def _read_export(folder: Path) -> SavedModel:
+    path = next((folder / n for n in WEIGHTS_FILES if (folder / n).exists()), None)
+    if not path:
+        raise BadFile(folder, "is not an export or a run folder")
+    weights = read_file(path)
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    config = ""
+    if (folder / EXPORT_CONFIG).exists():
+        check_version(folder, int(metadata.get("version", 1)), EXPORT_VERSION)
+        config = read_text(folder / EXPORT_CONFIG)
+        try:
+            read_settings(config)
+        except yaml.YAMLError as error:
+            raise BadFile(folder / EXPORT_CONFIG, f"is not valid YAML: {error}") from None
+    files = {name: read_json(folder / name) for name in JSON_FILES if (folder / name).exists()}
+    return SavedModel(config, weights, json.loads(metadata.get("card", "{}")), files, folder)
+
+
+def _version_1_header(path: Path, experiment: dict[str, Any]) -> dict[str, Any]:
+    """Such a checkpoint holds only the experiment's keys; its run's export has the rest."""
+    header = {"config": to_yaml(experiment), "card": {}, "files": {}}
+    if (path.parent.parent / "export" / EXPORT_CONFIG).exists():
+        export = _read_export(path.parent.parent / "export")
+        ours = read_settings(to_yaml(experiment))
+        theirs = read_settings(export.config)
+        if all(theirs.get(key) == ours[key] for key in ours if key.startswith(("model.", "mel."))):
+            header |= {"config": export.config, "files": export.files}
+    return header
+
+
+def read_saved(source: Path | str) -> SavedModel:
+    """A checkpoint gives its EMA if it has one. A run gives its export, or else its checkpoint."""
+    path = Path(source)
+    if (path / "export" / EXPORT_CONFIG).exists():
+        return _read_export(path / "export")
+    if path.is_dir():
+        newest = newest_checkpoint(path)
+        return read_saved(newest) if newest else _read_export(path)
+    content = read_file(path)
+    if "experiment" not in content:
+        return SavedModel("", content.get("state_dict", content), {}, source=path)
+    check_version(path, content["format_version"], FORMAT_VERSION)
+    header = content.get("inference") or _version_1_header(path, content["experiment"])
+    return SavedModel(weights=content.get("ema") or content["state_dict"], source=path, **header)
+
+
+def init_weights(model: nn.Module, saved: SavedModel, cfg: Config) -> None:
+    """For ckpt.init_from."""
+    if saved.config:
+        check_bound_keys(cfg, saved.config, saved.source)
+    load_weights(model, saved.weights, saved.source, cfg.ckpt.init_may_differ)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode, eagerly, without gradients, and in full precision on any device."""
+    modes = {module: module.training for module in model.modules()}
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    tf32 = {backend: backend.allow_tf32 for backend in backends}
+    try:
+        model.eval()
+        for backend in tf32:
+            backend.allow_tf32 = False
+        with torch.no_grad(), eager_mode():
+            yield
+    finally:
+        for backend, allowed in tf32.items():
+            backend.allow_tf32 = allowed
+        for module, training in modes.items():
+            module.training = training
+
+
+def probe(model: nn.Module, run: Callable[[Any, torch.Generator], Sequence[Tensor]]) -> list:
+    """Some of a model's outputs for one seeded input."""
+    try:
+        with evaluating(model):
+            outputs = [x.flatten() for x in run(model, torch.Generator().manual_seed(0))]
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
+        return []  # an edited model may take other inputs, and must still be saved
+    return [x[:: len(x) // PROBE_VALUES | 1].tolist() for x in outputs]
+
+
+def same_outputs(ours: list, theirs: list) -> bool:
+    pairs = [(torch.tensor(a), torch.tensor(b)) for a, b in zip(ours, theirs, strict=False)]
+    return len(ours) == len(theirs) > 0 and all(
+        a.shape == b.shape and (a - b).norm() <= PROBE_TOLERANCE * b.norm() + 1e-6 for a, b in pairs
+    )
+
+
+def restore(model: nn.Module, saved: SavedModel, run: Callable[..., Sequence[Tensor]]) -> None:
+    """Loads a model for inference, and checks that it computes what the trained one did."""
+    advice = (
+        "If you changed the model, build your class in your own code and give it the checkpoint's "
+        "`ema` or `state_dict`; or make the change in lib/models/, where the tools will find it"
+    )
+    try:
+        load_weights(model, saved.weights, saved.source)
+    except UserError as error:
+        raise UserError(f"{str(error).rpartition(chr(10))[0]}\n{advice}") from None
+    model.eval().requires_grad_(False)
+    if "probe" in saved.card and not same_outputs(probe(model, run), saved.card["probe"]):
+        raise BadFile(saved.source, f"gives other outputs in lib's model than it did. {advice}")
+
+
+def check_frozen_models(saved: SavedModel, manifests: Mapping[str, Manifest]) -> None:
+    for key, digest in saved.card.get("inputs", {}).items():
+        require(
+            manifests[key].digest == digest,
+            f"{key}: {read_settings(saved.config)[key]} is not the model that {saved.source} was "
+            f"trained with. Put that one back, or name its new folder in {EXPORT_CONFIG}",
+        )
+
+
+def reproduces(load: Callable[..., Any], saved: SavedModel, device: torch.device) -> bool:
+    """Whether an export would give the trained model's output. If not, says why."""
+    try:
+        load(saved, device)
+    except UserError as error:
+        print0(f"Not exported: {error}")
+        return False
+    return True
+
+
+def write_export(folder: Path, saved: SavedModel) -> None:
+    name = WEIGHTS_FILES["encoder.conv_in.weight" in saved.weights]  # diffusers has its own
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in saved.weights.items()}
+    metadata = {"format": "pt", "version": str(EXPORT_VERSION), "card": json.dumps(saved.card)}
+    with atomic_files(folder) as temporary:
+        (temporary / name).write_bytes(safetensors.torch.save(tensors, metadata))
+        (temporary / EXPORT_CONFIG).write_text(saved.config, encoding="utf-8")
+        for file_name, content in saved.files.items():
+            (temporary / file_name).write_text(json.dumps(content, indent=2))
+        for stale in {*JSON_FILES, *WEIGHTS_FILES} - {*saved.files, name}:
+            (folder / stale).unlink(missing_ok=True)
+
+
+def versions_folder(saved: SavedModel) -> Path:
+    """Where the earlier models of this one's export or run are."""
+    if saved.source.parent.name == "checkpoints":
+        return saved.source.parent.parent / "export" / VERSIONS
+    if saved.source.parent.name == VERSIONS:
+        return saved.source.parent
+    return saved.source / VERSIONS
+
+
+def keep_version(saved: SavedModel, fingerprint: bytes) -> None:
+    """Training replaces a run's export and prunes its checkpoints; coded files outlive both."""
+    folder = versions_folder(saved) / fingerprint.hex()
+    if not (folder / EXPORT_CONFIG).exists():
+        staging = folder.with_name(f".{folder.name}-{os.urandom(4).hex()}")
+        write_export(staging, saved)
+        with contextlib.suppress(OSError):  # another process has kept it meanwhile
+            staging.rename(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def keep_if_in_a_run(saved: SavedModel, fingerprint: bytes) -> None:
+    """Call before coding with a model."""
+    run = versions_folder(saved).parent.parent
+    if saved.config and (run / "config.yaml").exists() and os.access(run, os.W_OK):
+        keep_version(saved, fingerprint)
+
+
+def finished_export(folder: Path) -> SavedModel | None:
+    """The export in `folder`, if it ended a job: users who cannot write there may rely on it."""
+    if not (folder / EXPORT_CONFIG).exists():
+        return None
+    try:
+        saved = _read_export(folder)
+    except BadFile:
+        return None
+    return saved if saved.card.get("final", True) else None

@@ -1,0 +1,51 @@
+"""The scorer's export."""
+
+import functools
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ...config import to_yaml
+from ...schemas.syncnet import SyncNetConfig
+from ..pretrained import portable
+from ..saved import SavedModel, check_frozen_models, probe, reproduces, restore, write_export
+from .inputs import FrameStacker
+from .model import build_syncnet
+
+
+def _probed(
+    cfg: SyncNetConfig, stack_frames: FrameStacker, model: nn.Module, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    frames = torch.rand(1, *stack_frames.shape, generator=generator)
+    mels = torch.rand(1, 1, 80, cfg.data.mel_length, generator=generator)
+    return model(frames.to(stack_frames.device), mels.to(stack_frames.device))
+
+
+def describe_syncnet(
+    cfg: SyncNetConfig, model: nn.Module, stack_frames: FrameStacker
+) -> SavedModel:
+    cfg = deepcopy(cfg)
+    cfg.model.vae = portable(cfg.model.vae)
+    card = {
+        "kind": "syncnet",
+        "probe": probe(model, functools.partial(_probed, cfg, stack_frames)),
+        "inputs": {key: manifest.digest for key, manifest in stack_frames.manifests.items()},
+    }
+    return SavedModel(to_yaml(cfg), model.state_dict(), card)
+
+
+def load_syncnet(saved: SavedModel, device: torch.device) -> tuple[nn.Module, FrameStacker]:
+    cfg = saved.cfg(SyncNetConfig, "syncnet")
+    stack_frames = FrameStacker(cfg, device)
+    check_frozen_models(saved, stack_frames.manifests)
+    with torch.device(device):
+        model = build_syncnet(cfg, stack_frames.shape)
+    restore(model, saved, functools.partial(_probed, cfg, stack_frames))
+    return model, stack_frames
+
+
+def export_syncnet(folder: Path, saved: SavedModel, device: torch.device) -> None:
+    if reproduces(load_syncnet, saved, device):
+        write_export(folder, saved)

@@ -1,0 +1,211 @@
+"""What researchers change first, each in a copy of a script and its config."""
+
+import shutil
+
+import pytest
+import torch
+
+import quintet
+from lib.models.saved import read_saved
+from tests import jobs
+from tests.jobs import SAVE_STEPS, STEPS
+
+CODEC = pytest.mark.xdist_group("codec")
+ADAMW = """torch.optim.AdamW(
+        model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )"""
+
+
+@pytest.fixture
+def edited(trainers, tmp_path):
+    """edited(name, old, new, ...) gives a function that trains that copy in tmp_path / "run"."""
+
+    def copy(name, *changes, in_lib=None):
+        shutil.copytree(jobs.ROOT / "lib", tmp_path / "lib")
+        script = shutil.copy(jobs.ROOT / f"train_{name}.py", tmp_path / "train_mine.py")
+        target = tmp_path / in_lib if in_lib else script
+        for old, new in zip(changes[::2], changes[1::2], strict=True):
+            assert old in target.read_text()
+            target.write_text(target.read_text().replace(old, new))
+
+        def train(*overrides, fault=(), **options):
+            planted = [shutil.copy(jobs.ROOT / "tests/plant_fault.py", tmp_path), *fault]
+            _, *arguments = trainers(name).arguments(tmp_path / "run", *overrides)
+            command = [*(planted if fault else []), script, *arguments]
+            return jobs.python(*command, cwd=trainers(name).root, **options)
+
+        return train
+
+    return copy
+
+
+def weights_at(tmp_path, *steps):
+    return [jobs.checkpoint(tmp_path / "run", step)["state_dict"] for step in steps]
+
+
+@pytest.mark.xdist_group("syncnet")
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "torch.optim.AdamW(model.parameters(), opt.lr)",
+        "torch.optim.SGD(model.parameters(), opt.lr, momentum=0.9)",
+    ],
+)
+def test_another_optimizer_trains_skips_and_resumes(edited, tmp_path, optimizer):
+    train = edited("syncnet", ADAMW, optimizer)
+    train("run.max_train_steps=2", "ckpt.save_ckpt_steps=1", fault=("nan", "2"))
+    train("run.max_train_steps=3")
+    first, skipped, third = weights_at(tmp_path, 1, 2, 3)
+    torch.testing.assert_close(first, skipped, rtol=0, atol=0)
+    assert all(third[name].isfinite().all() for name in third)
+    assert any(not torch.equal(third[name], skipped[name]) for name in third)
+
+
+@pytest.mark.xdist_group("dit")
+def test_muon_beside_adamw_skips_a_non_finite_step(edited, tmp_path):
+    train = edited(
+        "dit",
+        "    opt = cfg.optimizer\n",
+        "    opt = cfg.optimizer\n"
+        "    muon = torch.optim.Muon([p for p in trained if p.dim() == 2], 0.02)\n",
+        "        trained, lr=",
+        "        [p for p in trained if p.dim() != 2], lr=",
+        '"ema": ema}',
+        '"ema": ema, "muon": muon}',
+        "        scaler.unscale_(optimizer)\n",
+        "        scaler.unscale_(optimizer)\n        scaler.unscale_(muon)\n",
+        "            scaler.step(optimizer)\n",
+        "            scaler.step(optimizer)\n            scaler.step(muon)\n",
+        "optimizer.zero_grad()",
+        "model.zero_grad()",
+    )
+    train("run.max_train_steps=3", "ckpt.save_ckpt_steps=1", fault=("nan", "2"))
+    first, skipped, third = weights_at(tmp_path, 1, 2, 3)
+    torch.testing.assert_close(first, skipped, rtol=0, atol=0)
+    assert jobs.metrics(tmp_path / "run", "train/skipped_steps") == [0, 1, 0]
+    change = third["final_layer.linear.weight"] - skipped["final_layer.linear.weight"]
+    assert change.isfinite().all() and change.any()
+
+
+@pytest.mark.xdist_group("syncnet")
+def test_a_learning_rate_for_each_group(edited, tmp_path):
+    groups = """torch.optim.AdamW([
+        {"params": model.audio_encoder.parameters(), "lr": opt.lr / 100},
+        {"params": model.visual_encoder.parameters()},
+    ], opt.lr, fused=True)"""
+    edited("syncnet", ADAMW, groups)("run.max_train_steps=2", "ckpt.save_ckpt_steps=1")
+    before, after = weights_at(tmp_path, 1, 2)
+    audio, visual = (
+        (after[name] - before[name]).abs().max()
+        for name in ("audio_encoder.conv_in.weight", "visual_encoder.conv_in.weight")
+    )
+    assert visual / audio == pytest.approx(100, rel=0.1)
+
+
+@CODEC
+def test_a_new_codec_loss_with_its_key_resumes_an_old_run_and_exports(edited, trainers, tmp_path):
+    train = edited(
+        "codec",
+        "def build_model(",
+        """from dataclasses import dataclass, field
+from lib.schemas.codec import CodecLossConfig
+
+@dataclass
+class Losses(CodecLossConfig):
+    slope: float = 0.0
+
+@dataclass
+class Mine(CodecConfig):
+    loss: Losses = field(default_factory=Losses)
+    note: str = ""
+
+def build_model(""",
+        "load_config(CodecConfig",
+        "load_config(Mine",
+        "            if update_d or adv_scale:\n",
+        '            losses["slope"] = (detached - wave).diff().abs().mean()\n'
+        "            if update_d or adv_scale:\n",
+    )
+    run = shutil.copytree(trainers("codec").unbroken, tmp_path / "run")
+    settings = "loss.slope=1", "note=mine", "data.gradient_accumulation_steps=2"
+    train(*settings, f"run.max_train_steps={STEPS + 2}")
+    old, new = jobs.metrics(run)[STEPS - 1], jobs.metrics(run)[-1]
+    assert new["train/share_slope"] > 0.05
+    assert new["val/mel_2.4kbps"] == pytest.approx(old["val/mel_2.4kbps"], rel=0.1)
+    assert quintet.load(run).encode(torch.zeros(1, 1, 800)).shape == (1, 4, 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        pytest.param(name, layer, marks=pytest.mark.xdist_group(name))
+        for name, layer in [
+            ("syncnet", "model.visual_encoder.conv_in"),
+            ("codec", "model.decoder.layers[0]"),
+            ("autoencoder", "model.vae.decoder.conv_in"),
+            ("dit", "model.final_layer"),
+            ("avatar", "model.head"),
+        ]
+    ],
+)
+def test_dropout_is_off_in_validation(edited, trainers, tmp_path, name, layer):
+    """A run that only has its last validation to make up scores as the unedited one did."""
+    hook = "lambda layer, _, output: nn.functional.dropout(output, 0.5, layer.training)"
+    end = "\n    return " + ("prepare_model" if name in ("syncnet", "autoencoder") else "model")
+    train = edited(name, end, f"\n    {layer}.register_forward_hook({hook}){end}")
+    unbroken = trainers(name).unbroken
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    (run / "metrics.jsonl").write_text("\n\n".join(lines[:-1]) + "\n")  # and blank lines
+    done = train("data.gradient_accumulation_steps=2")
+    expected = {k: v for k, v in jobs.metrics(unbroken)[-1].items() if "val/" in k}
+    assert jobs.metrics(run)[-1] == pytest.approx(expected | {"step": STEPS}, rel=1e-4)
+    assert "Not exported" not in done.stdout and len(jobs.metrics(run)) == STEPS
+
+
+@CODEC
+def test_a_batch_may_hold_a_string(edited):
+    train = edited(
+        "codec",
+        "def build_model(",
+        """class Named(TrainSegments):
+    def load(self, index, rng):
+        return super().load(index, rng) | {"path": self.path(index)}
+
+def build_model(""",
+        "train_set = TrainSegments(",
+        "train_set = Named(",
+        '            wave = batch["wave"]  #',
+        '            print(batch["path"])\n            wave = batch["wave"]  #',
+    )
+    assert "['data/demo/codec/train/" in train("run.max_train_steps=1", "data.num_workers=1").stdout
+
+
+@CODEC
+def test_a_model_changed_in_the_script_is_saved_and_never_passes_for_the_stock_one(
+    edited, tmp_path
+):
+    change = """
+    for layer in model.modules():
+        if isinstance(layer, nn.ELU):
+            layer.forward = nn.functional.gelu
+    return model"""
+    done = edited("codec", "\n    return model", change)(f"run.max_train_steps={SAVE_STEPS}")
+    run = tmp_path / "run"
+    assert "Not exported" in done.stdout and "lib/models/" in done.stdout
+    assert not (run / "export").exists() and jobs.metrics(run, "val/files")
+    with pytest.raises(Exception, match="gives other outputs"):
+        quintet.load(run)
+    jobs.assert_refused(jobs.tool("export", run, tmp_path / "out", check=False), "other outputs")
+
+
+@CODEC
+def test_a_model_changed_in_lib_opens_only_with_that_lib(edited, tmp_path):
+    train = edited("codec", "nn.ELU()", "nn.GELU()", in_lib="lib/models/codec/encodec.py")
+    assert "transformers would give other audio" in train("run.max_train_steps=1").stdout
+    export = tmp_path / "run/export"
+    assert read_saved(export).weights and not (export / "config.json").exists()
+    with pytest.raises(Exception, match="gives other outputs"):
+        quintet.load(export)
+    shutil.copytree(jobs.ROOT / "tools", tmp_path / "tools")
+    jobs.tool("export", export.parent, tmp_path / "out", cwd=tmp_path)

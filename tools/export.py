@@ -1,0 +1,126 @@
+"""Export a run's best checkpoint, or convert the checkpoint of an original.
+
+    python -m tools.export runs/codec-small exports/codec
+    python -m tools.export runs/codec-small exports/codec-500 --step 500
+    python -m tools.export stable_syncnet.pt out --config_path configs/syncnet/pixel_16.yaml
+
+With --config_path, key=value pairs may follow, as for a training script.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from lib.checkpoint import checkpoint_path, newest_checkpoint, saved_steps, validation_errors
+from lib.config import make_parser, read_config, read_settings, walk
+from lib.errors import BadFile, UserError, require, run_main
+from lib.files import read_text
+from lib.inference import load
+from lib.inference.autoencoder import training_mels
+from lib.models.autoencoder.formats import (
+    describe_autoencoder,
+    export_autoencoder,
+    init_autoencoder,
+)
+from lib.models.autoencoder.model import MelAutoencoder
+from lib.models.avatar.formats import export_avatar
+from lib.models.codec.formats import describe_codec, export_codec, init_codec
+from lib.models.codec.model import Codec
+from lib.models.dit.encoders import Encoders
+from lib.models.dit.formats import describe_dit, export_dit, init_stdit
+from lib.models.dit.stdit import STDiT
+from lib.models.saved import EXPORT_CONFIG, SavedModel, init_weights, read_saved
+from lib.models.syncnet.formats import describe_syncnet, export_syncnet
+from lib.models.syncnet.inputs import FrameStacker
+from lib.models.syncnet.model import build_syncnet
+from lib.schemas.autoencoder import AutoencoderConfig
+from lib.schemas.avatar import AvatarConfig
+from lib.schemas.codec import CodecConfig
+from lib.schemas.dit import DiTConfig
+from lib.schemas.syncnet import SyncNetConfig
+from lib.weights import read_file
+
+CPU = torch.device("cpu")
+SCHEMAS = SyncNetConfig, CodecConfig, AutoencoderConfig, DiTConfig, AvatarConfig
+EXPORTERS = {
+    "syncnet": export_syncnet,
+    "codec": export_codec,
+    "autoencoder": export_autoencoder,
+    "dit": export_dit,
+    "avatar": export_avatar,
+}
+
+
+def choose_checkpoint(source: Path, step: int | None) -> Path:
+    steps = saved_steps(source)
+    if step is not None:
+        require(step in steps, f"{source} has no checkpoint of step {step}; it has {steps}")
+        return checkpoint_path(source, step)
+    if not (newest := newest_checkpoint(source)):
+        return source  # a checkpoint or an export already
+    errors = validation_errors(source, read_file(newest, verify=False))
+    require(errors, f"{source} has no validated checkpoint; give --step, one of {steps}")
+    return checkpoint_path(source, min(errors, key=errors.__getitem__))
+
+
+def read_any_config(path: Path, overrides: list[str]) -> Any:
+    """By the schema that knows most of its keys."""
+    try:
+        keys = read_settings(read_text(path)).keys()
+    except yaml.YAMLError as error:
+        raise BadFile(path, f"is not valid YAML: {error}") from None
+    schema = max(SCHEMAS, key=lambda schema: sum(key in keys for key, _, _ in walk(schema())))
+    return read_config(schema, path, overrides)
+
+
+def convert(cfg: Any) -> SavedModel:
+    """What ckpt.init_from makes of the weights."""
+    if isinstance(cfg, SyncNetConfig):
+        stack_frames = FrameStacker(cfg, CPU)
+        scorer = build_syncnet(cfg, stack_frames.shape)
+        init_weights(scorer, read_saved(cfg.ckpt.init_from), cfg)
+        return describe_syncnet(cfg, scorer, stack_frames)
+    if isinstance(cfg, CodecConfig):
+        init_codec(codec := Codec(cfg.model), cfg)
+        return describe_codec(cfg, codec)
+    if isinstance(cfg, AutoencoderConfig):
+        init_autoencoder(autoencoder := MelAutoencoder(cfg), cfg)
+        return describe_autoencoder(autoencoder, training_mels(autoencoder))
+    if isinstance(cfg, DiTConfig):
+        encoders = Encoders(cfg, CPU, torch.float32)
+        init_stdit(dit := STDiT(cfg.model, encoders.sizes), cfg)
+        return describe_dit(cfg, dit, encoders)
+    raise UserError("LAM's weights do not fit this avatar model; leave out --config_path")
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("source", type=Path, metavar="RUN", help="a run folder or a checkpoint")
+    parser.add_argument("target", type=Path, metavar="OUT", help="a new folder, or an export")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("--step", type=int, help="unset: the best")
+    parser.add_argument("--config_path", type=Path, help="of the model, for an original's weights")
+    args = parser.parse_intermixed_args()
+    require(args.config_path or not args.overrides, "key=value needs --config_path")
+    target = args.target
+    used = target.exists() and (target.is_file() or any(target.iterdir()))
+    require(not used or (target / EXPORT_CONFIG).exists(), f"{target} exists and is not an export")
+
+    source = choose_checkpoint(args.source, args.step)
+    if args.config_path:
+        settings = f"ckpt.init_from={source}", "data.train_output_dir=runs/converted"
+        saved = convert(read_any_config(args.config_path, [*args.overrides, *settings]))
+    else:
+        saved = load(source).saved
+        saved.card = saved.card | {"kind": saved.kind}
+    if used:
+        kind = read_saved(target).kind
+        require(kind == saved.kind, f"{target} holds a model of train_{kind}.py; it is left alone")
+    EXPORTERS[saved.kind](target, saved, CPU)
+    print(f"Exported {source} to {target}")
+
+
+if __name__ == "__main__":
+    run_main(main)
