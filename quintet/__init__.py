@@ -33,9 +33,11 @@ def main() -> None:
     parser.add_argument("dir", type=Path)
     target = parser.parse_args().dir
     files = (path for path in PROJECT.rglob("*") if path.is_file() and path.suffix != ".pyc")
-    names = sorted(path.relative_to(PROJECT) for path in files)
-    if not names:
+    sources = {path.relative_to(PROJECT): path for path in files}
+    if not sources:
         sys.exit("error: this install holds no copy of the project; install it without -e")
+    sources[Path("quintet/__init__.py")] = Path(__file__)  # so that the copy has quintet.load too
+    names = sorted(sources)
     if taken := [name for name in names if _in_the_way(target, name)]:
         sys.exit(
             f"error: {target / taken[0]} is in the way ({len(taken)} in all); nothing was written"
@@ -43,7 +45,7 @@ def main() -> None:
     try:
         for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(PROJECT / name, target / name)
+            shutil.copyfile(sources[name], target / name)
     except OSError as error:
         sys.exit(f"error: {error}")
     print(f"Wrote {len(names)} files. Start with {target / 'README.md'}")

@@ -33,4 +33,4 @@ def load(path: Path | str, device: torch.device | str = "cpu", **options: Any) -
         from .avatar import Animator
 
         return Animator(saved, device, **options)
-    raise BadFile(path, "holds no Quintet model; `python -m tools.export` converts an original's")
+    raise BadFile(path, "holds no Quintet model; tools.export with --config_path converts one")

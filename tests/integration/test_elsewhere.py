@@ -7,12 +7,13 @@ import sys
 import zipfile
 
 import pytest
+from safetensors.torch import load_file
 
+import quintet
 from tests import jobs
 from tests.jobs import ROOT
 
 
-@pytest.mark.skipif(not (ROOT / "quintet").exists(), reason="this copy was made by quintet-init")
 def test_a_wheel_claims_one_name_and_writes_a_working_copy(tmp_path):
     pip, site, copy = [sys.executable, "-m", "pip"], tmp_path / "site", tmp_path / "my copy"
     jobs.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT])
@@ -40,6 +41,19 @@ def test_a_wheel_claims_one_name_and_writes_a_working_copy(tmp_path):
         assert ours == theirs
     jobs.run([sys.executable, "train_codec.py", "--help"], **options | {"cwd": copy})
 
+    assert (copy / "quintet/__init__.py").exists()  # so the copy can be installed in turn
+
+    other = tmp_path / "other project"
+    (other / "lib").mkdir(parents=True)
+    (other / "lib/__init__.py").write_text("OWN = True")
+    run = ROOT / "tests/fixtures/version-1/runs/codec"
+    use = f"""
+import lib, quintet, torch
+codes = quintet.load({str(run)!r}).encode(torch.zeros(1, 1, 800), kbps=0.8)
+print(lib.OWN, list(codes.shape), quintet.lib.__file__)"""
+    done = jobs.run([sys.executable, "-c", use], **options | {"cwd": other})
+    assert done.stdout.startswith(f"True [1, 2, 10] {site}")
+
     (copy / "train_dit.py").write_text("mine")
     (copy / "Makefile").unlink()
     jobs.assert_refused(
@@ -49,7 +63,7 @@ def test_a_wheel_claims_one_name_and_writes_a_working_copy(tmp_path):
 
 
 def test_the_page_on_new_experiments_works_as_written(tmp_path):
-    for name in ("lib", "tools", "configs"):
+    for name in ("lib", "tools", "configs", "quintet"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "train_autoencoder.py", tmp_path)
     path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
@@ -76,3 +90,33 @@ def test_links_in_the_docs_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_page_on_python_works_as_written(shared, tmp_path, monkeypatch):
+    fixtures = ROOT / "tests/fixtures/version-1"
+    for name in jobs.TINY:
+        shutil.copytree(fixtures / "runs" / name, tmp_path / f"runs/{name}-demo")
+    config = tmp_path / "runs/dit-demo/export/quintet.yaml"
+    config.write_text(config.read_text().replace("/tmp/release", str(fixtures)))
+    (tmp_path / "data").symlink_to(fixtures / "data")
+    shutil.copy(fixtures / "portrait.png", tmp_path / "me.png")
+    shutil.copy(fixtures / "videos/portrait.mp4", tmp_path / "talk.mp4")
+    shutil.copytree(shared / "models", tmp_path / "cache/quintet")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S):
+        exec(block, names)
+    assert names["frames"].shape == (40, 3, 64, 64) and names["turntable"].std(0).max() > 0.01
+    assert (tmp_path / "me.ply").exists()
+
+
+def test_an_originals_checkpoint_is_converted(shared, tmp_path):
+    folder = shared / "reference/syncnet"
+    source = next(folder.glob("*.pt"))
+    jobs.assert_refused(jobs.tool("export", source, tmp_path, check=False), "tools.export")
+    jobs.tool("export", source, tmp_path, "--config_path", folder / "config.yaml")
+    expected = load_file(folder / "expected.safetensors")
+    visual, _ = quintet.load(tmp_path).model(expected["frames"].float(), expected["mel"].float())
+    assert (visual - expected["vision_embeds"]).abs().max() < 1e-4
