@@ -52,11 +52,9 @@ def named(text, facts):
 
 
 def test_coding_keeps_rate_channels_and_length(facts, tmp_path):
-    model, coded, recon = (
-        as_trained(tiny_codec()),
-        tmp_path / "coded",
-        tmp_path / "reconstructed.wav",
-    )
+    model = as_trained(tiny_codec())
+    coded = tmp_path / "coded"
+    recon = tmp_path / "reconstructed.wav"
     for path in facts:
         if path in mute(facts):
             with pytest.raises(BadFile, match="has no audio"):
@@ -64,7 +62,8 @@ def test_coding_keeps_rate_channels_and_length(facts, tmp_path):
             continue
         encode_file(model, path, coded, 6)
         decode_file(model, coded, recon)
-        (rate, channels, seconds), ours = audio_of(*facts[path]), media.audio_info(recon)
+        rate, channels, seconds = audio_of(*facts[path])
+        ours = media.audio_info(recon)
         assert (ours.rate, ours.channels) == (rate, channels), path
         assert seconds is None or abs(ours.seconds - seconds) < 0.07, path  # a codec's padding
 
@@ -74,7 +73,8 @@ def test_latents_are_as_long_as_the_audio(trainers, folder, facts, tmp_path):
     export = trainers("autoencoder").unbroken / "export"
     done = jobs.tool("mel_latents", "encode", export, folder, tmp_path, check=False)
     assert named(done.stderr, facts) == mute(facts)
-    steps, seconds = [], []
+    steps = []
+    seconds = []
     for path in facts.keys() - mute(facts):
         latent = np.load(f"{tmp_path / path.relative_to(folder)}.npy")
         assert np.isfinite(latent).all(), path
@@ -123,7 +123,8 @@ def test_one_sentence_is_prepared_alike_however_it_was_saved(shared, folder, fac
 def test_a_script_trains_on_what_it_can_use_and_names_the_rest(
     trainers, folder, facts, tmp_path, name
 ):
-    given, unusable = set(facts), mute(facts)
+    given = set(facts)
+    unusable = mute(facts)
     data = [f"data.{split}_data_dir={folder}" for split in ("train", "val")]
     if name in ("syncnet", "dit"):
         given = {path for path in facts if path.suffix in media.VIDEO_SUFFIXES}
@@ -138,3 +139,40 @@ def test_a_script_trains_on_what_it_can_use_and_names_the_rest(
     last = jobs.metrics(tmp_path / "run")[-1]
     assert last["val/files"] == len(given - unusable) and None not in last.values()
     assert not any(jobs.metrics(tmp_path / "run", "train/skipped_steps"))
+
+
+@pytest.mark.soak
+def test_evaluate_scores_all_that_has_audio(trainers, folder, facts, tmp_path):
+    arguments = trainers("codec").unbroken / "export", folder, "--plot", tmp_path / "plot.png"
+    done = jobs.tool("codec", "evaluate", *arguments, "--workers", 1)
+    assert named(done.stderr, facts) == mute(facts)
+    assert f"over {len(facts) - len(mute(facts))} files" in done.stdout
+    rows = [line for line in done.stdout.splitlines() if line.startswith(("| ours", "| Opus"))]
+    assert rows
+    assert np.isfinite([float(cell) for row in rows for cell in row.split("|")[2:-1]]).all()
+
+
+@pytest.mark.soak
+def test_animate_follows_each_face_and_names_the_rest(shared, facts, tmp_path):
+    export = jobs.ROOT / "tests/fixtures/version-1/runs/avatar/export"
+    photo = tmp_path / "photo.png"
+    media.write_image(photo, media.read_image(shared / SENTENCE))
+    speech = media.read_soundtrack(shared / SENTENCE, 16000, 16000, 8000)
+    for index, path in enumerate(sorted(facts)):
+        if path.suffix not in media.VIDEO_SUFFIXES:
+            continue
+        out = tmp_path / f"{index}.mp4"
+        options = "--out", out, "--models", shared / "models", "--size", 32
+        must_work = path.name.startswith("face_")  # some of the others show a face in passing
+        done = jobs.tool("animate", export, photo, path, *options, check=must_work)
+        if done.returncode:
+            jobs.assert_refused(done, path)
+            continue
+        assert abs(media.count_frames(out, 25) - media.count_frames(path, 25)) <= 1, path
+        assert media.has_audio(out) == (path not in mute(facts)), path
+        if path.name in VARIANTS:
+            first = VARIANTS[path.name]
+            assert media.count_frames(out, 25) == 75 - first, path
+            assert np.stack(list(media.read_frames(out, 25))).std(0).max() > 3, path
+            audio = media.read_soundtrack(out, 16000, 16000 - 640 * first, 8000)
+            assert abs(lag(audio, speech)) < 160, path

@@ -110,9 +110,7 @@ def test_video(tmp_path, rng, suffix, codec, audio_codec, muxer, seed):
             images,
             codec,
             fps,
-            start=0
-            if suffix in ("avi", "mxf", "ogv")
-            else int(rng.choice([0, 100, 5000]) + 0) / fps * 6,
+            start=0 if suffix in ("avi", "mxf", "ogv") else int(rng.choice([0, 600, 30000])) / fps,
             tracks=[{"codec": audio_codec, "audio": own, "rate": rate}],
             muxer=muxer,
             options=options,
@@ -132,7 +130,7 @@ def test_video(tmp_path, rng, suffix, codec, audio_codec, muxer, seed):
     for first, count in zip(firsts, counts, strict=True):
         start = int((first + rng.uniform(6, count - 6)) / fps * rate)
         read = media.read_soundtrack(path, rate, start, 500)
-        lag, error = best_match(read, soundtrack, start, rate // 1000)
+        _, error = best_match(read, soundtrack, start, rate // 1000)
         assert error < 0.2
         lag, error = best_match(read, audio[0], start, rate // 25)
         assert error < 0.5
