@@ -47,7 +47,7 @@ def main() -> None:
     audio = None
     if args.video and media.has_audio(args.video):
         samples = round(media.count_frames(args.video, fps) / fps * SAMPLE_RATE)
-        audio = media.read_soundtrack(args.video, SAMPLE_RATE, 0, samples)
+        audio = media.stream_soundtrack(args.video, SAMPLE_RATE, length=samples)
     images = animator.animate_stream(head, args.video, args.size, args.degrees)
     frames = (to_frames(image[None])[0] for image in images)
     media.write_video(args.out, frames, fps, audio, SAMPLE_RATE)

@@ -17,11 +17,11 @@ import numpy as np
 
 from lib import media
 from lib.errors import BadFile, require, run_main
+from lib.faces import curation
 from lib.faces.alignment import CROP_SIZE, face_clips
+from lib.faces.curation import Score, Span
 from lib.faces.download import LANDMARKER, model_path
 from lib.faces.tracking import FPS, check_length
-from tools import curation
-from tools.curation import Score, Span
 from tools.preparation import (
     Clip,
     Settings,
@@ -35,7 +35,6 @@ SAMPLE_RATE = 16000
 SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 MIN_FRAMES = 32  # room for eight 16-frame windows, two frames apart
 MAX_ENLARGEMENT = 5  # --size over the default --min-face
-SILENCE = 1e-4
 
 
 def verdict_on(span: Span, settings: Settings) -> tuple[int, str]:
@@ -73,7 +72,7 @@ def prepare(
         first_sample = (face.start + offset) * SAMPLES_PER_FRAME
         samples = len(face) * SAMPLES_PER_FRAME
         audio = media.read_soundtrack(video, SAMPLE_RATE, first_sample, samples)
-        if np.abs(audio).max() <= SILENCE:
+        if np.abs(audio).max() <= curation.SILENCE:
             reasons.append("is silent while the face is in view")
             continue
         file = folder / f"{len(written)}.mp4"

@@ -16,12 +16,12 @@ import numpy as np
 
 from lib import media
 from lib.errors import run_main
+from lib.faces import curation
 from lib.faces.alignment import MAX_FRAMES
 from lib.faces.clips import frame_track, matted_crops, write_clip
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
 from lib.faces.finders import box_of, mesh_triangles
 from lib.faces.tracking import FPS, long_tracks
-from tools import curation
 from tools.preparation import (
     Clip,
     Settings,

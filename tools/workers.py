@@ -27,6 +27,11 @@ class Died:
     reason: str
 
 
+@dataclass
+class _Raised:
+    error: Exception
+
+
 def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
@@ -44,7 +49,7 @@ def _serve(function: Callable[[Any], Any], pipe: multiprocessing.connection.Conn
                 result = function(item)
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                result = error
+                result = _Raised(error)
             pipe.send(result)
 
 
@@ -91,8 +96,8 @@ def _results(
         worker = busy.pop(multiprocessing.connection.wait(busy)[0])
         finished = worker.item
         result = worker.receive()
-        if isinstance(result, Exception):
-            raise result
+        if isinstance(result, _Raised):
+            raise result.error
         for item in itertools.islice(items, 1):
             give(item, worker)
         yield finished, result

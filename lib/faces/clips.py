@@ -12,7 +12,7 @@ from .. import media
 from ..errors import BadFile, check_version
 from ..files import atomic_file
 from .finders import quiet_mediapipe
-from .geometry import CAMERA, canonical, project, unpose, unproject
+from .geometry import CAMERA, mean_face, project, unpose, unproject
 from .tracking import FPS
 
 FORMAT_VERSION = 1
@@ -88,7 +88,7 @@ def write_clip(
     pairs = (np.hstack([crop[..., :3], crop[..., 3:].repeat(3, 2)]) for crop in crops)
     media.write_video(video, pairs, FPS, keyframe_interval=1)  # training takes frames at random
     points = unproject(landmarks)
-    shapes, poses = unpose(points, np.mean([canonical(face) for face in points], 0))
+    shapes, poses = unpose(points, mean_face(points))
     shown = np.linspace(0, len(crops) - 1, 4).astype(int)
     media.write_image(overlay, np.hstack([_overlay(crops[n], shapes[n], poses[n]) for n in shown]))
     with atomic_file(track) as temporary:

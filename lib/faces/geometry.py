@@ -3,6 +3,7 @@
 import numpy as np
 
 FOCAL = 2.0  # in crop widths; assumed, as the true one is unknown
+CAMERA = np.array([FOCAL, FOCAL, 0.5, 0.5])
 EYE_SPAN = 0.09
 STABLE = [33, 133, 362, 263, 168, 6, 197, 195, 5, 4, 1, 10, 151, 9, 109, 338, 67, 297]
 STABLE += [127, 356, 234, 454, 21, 251]  # landmarks that expressions hardly move
@@ -30,6 +31,10 @@ def canonical(points: np.ndarray) -> np.ndarray:
     return (points - origin) @ np.stack([x, y, np.cross(x, y)], 1) * EYE_SPAN / span
 
 
+def mean_face(faces: np.ndarray) -> np.ndarray:
+    return np.mean([canonical(face) for face in faces], 0)
+
+
 def fit_similarity(
     reference: np.ndarray, points: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -47,9 +52,12 @@ def fit_similarity(
     return scales, rotations, target.mean(1) - scales[:, None] * (rotations @ source.mean(0))
 
 
-def unproject(landmarks: np.ndarray) -> np.ndarray:
-    """Landmarks [F, 478, 3], in crop widths with relative depth, to the camera's space."""
-    reference = np.mean([canonical(face) for face in landmarks], 0)
+def unproject(landmarks: np.ndarray, reference: np.ndarray | None = None) -> np.ndarray:
+    """Landmarks [F, 478, 3], in crop widths with relative depth, to the camera's space.
+
+    The reference, by default their mean face, tells how large the face truly is.
+    """
+    reference = mean_face(landmarks) if reference is None else reference
     scales = fit_similarity(reference, landmarks)[0][:, None]
     relief = landmarks[..., 2] - landmarks[:, STABLE, 2].mean(1, keepdims=True)
     depth = ((FOCAL + relief) / scales)[..., None]
@@ -69,6 +77,3 @@ def unpose(points: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.nd
 def project(points: np.ndarray, camera: np.ndarray) -> np.ndarray:
     """With `camera` as fx, fy, cx, cy in crop widths."""
     return points[..., :2] / points[..., 2:] * camera[..., :2] + camera[..., 2:]
-
-
-CAMERA = np.array([FOCAL, FOCAL, 0.5, 0.5])

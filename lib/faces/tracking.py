@@ -111,8 +111,12 @@ class _Follower:
         self.region = square_round(self.box, 1, frame.shape)
         self.thumbnail = _thumbnail(cut_out(frame, self.region))
 
-    def change_in(self, frame: np.ndarray) -> float:
-        return float(np.abs(_thumbnail(cut_out(frame, self.region)) - self.thumbnail).mean())
+    def change_at(self, index: int, frame: np.ndarray, landmarks: np.ndarray) -> float:
+        regions = [self.region]
+        if self.last_seen < index - 1:  # a face is often missed because it moves
+            regions.append(square_round(box_of(landmarks), 1, frame.shape))
+        thumbnails = (_thumbnail(cut_out(frame, region)) for region in regions)
+        return min(float(np.abs(thumbnail - self.thumbnail).mean()) for thumbnail in thumbnails)
 
     def is_cut(self, index: int, change: float) -> bool:
         near = [self.changes.get(index + step, 0) for step in range(-MAX_GAP, MAX_GAP + 1) if step]
@@ -173,15 +177,15 @@ class _Tracker(ExitStack):
     def _follow(self, follower: _Follower, index: int, frame: np.ndarray) -> None:
         if index - follower.last_measured < self.stride and follower.coast(index, frame):
             return
-        change = follower.change_in(frame)
         elapsed = 1000 * (index - follower.last_measured) / self.fps
         landmarks = follower.landmarker.follow(frame, follower.box, elapsed)
-        if landmarks is not None and follower.is_cut(index, change):
-            # That fit started from the pose of the shot before.
+        if landmarks is None or self._is_followed(index, box_of(landmarks)):
+            return
+        change = follower.change_at(index, frame, landmarks)
+        if follower.is_cut(index, change):  # that fit started from the pose of the shot before
             again = follower.landmarker.lock_on(frame, box_of(landmarks))
             landmarks = landmarks if again is None else again
-        if landmarks is not None and not self._is_followed(index, box_of(landmarks)):
-            follower.note(index, frame, landmarks, change)
+        follower.note(index, frame, landmarks, change)
 
     def _search(self, index: int, frame: np.ndarray, new_scene: bool, full: bool) -> None:
         self.last_search = index
@@ -199,7 +203,7 @@ class _Tracker(ExitStack):
             landmarks = landmarker.lock_on(frame, box)
             if landmarks is None or self._is_followed(index, box_of(landmarks)):
                 continue
-            change = follower.change_in(frame) if follower else 0.0
+            change = follower.change_at(index, frame, landmarks) if follower else 0.0
             if follower is None:
                 follower = _Follower(self.spare.pop(), frame.shape)
                 self.followers.append(follower)
@@ -282,11 +286,9 @@ def check_length(video: Path, longest: int, min_frames: int) -> None:
         raise BadFile(video, f"no face found that stays in view for {min_frames} frames")
 
 
-def long_tracks(
-    video: Path, fps: float, model: Path, min_frames: int, max_faces: int = MAX_FACES
-) -> list[Track]:
+def long_tracks(video: Path, fps: float, model: Path, min_frames: int) -> list[Track]:
     if media.count_frames(video, fps) > MAX_HOURS * 3600 * fps:
         raise BadFile(video, f"is longer than the limit of {MAX_HOURS} hours; cut it up first")
-    tracks = find_tracks(media.read_frames(video, fps), fps, model, max_faces)
+    tracks = find_tracks(media.read_frames(video, fps), fps, model)
     check_length(video, max(map(len, tracks), default=0), min_frames)
     return [track for track in tracks if len(track) >= min_frames]

@@ -1,5 +1,6 @@
 """A trained avatar model: a head from a photo, and that head in motion."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,52 +16,28 @@ from ..datasets.base import as_batch, to_device
 from ..errors import BadFile, require
 from ..faces.clips import frame_track, matted_crops
 from ..faces.download import LANDMARKER, SEGMENTER, model_path
+from ..faces.driving import follow_driver
 from ..faces.geometry import CAMERA, unproject
 from ..faces.landmark_rig import fit_expressions, joints_for
-from ..faces.tracking import find_tracks, long_tracks
+from ..faces.tracking import FPS, find_tracks
 from ..media.tensors import to_frames
 from ..models.avatar.formats import load_avatar
 from ..models.avatar.gaussians import Gaussians, composite, render, write_ply
-from ..models.avatar.model import Avatar
 from ..models.avatar.rasterizer import choose_splatter
 from ..models.saved import SavedModel
 from ..schemas.avatar import AvatarConfig
 
-Motion = tuple[np.ndarray, np.ndarray]  # expressions [F, E] and joints [F, 2, 3, 4]
+Motion = Iterator[tuple[np.ndarray, np.ndarray]]  # each frame's expression [E] and joints [2, 3, 4]
 
 TURNTABLE_FRAMES = 100
 TURNTABLE_FPS = 25
-FRAMES_AT_ONCE = 8
+FRAMES_AT_ONCE = 8  # on a GPU; a CPU is fastest with one, whose work fits its cache
 
 
 class Head(NamedTuple):
     gaussians: Gaussians  # a batch of one
     expression: np.ndarray  # [E]; this and the next are the photo's
     pose: np.ndarray  # [3, 4]
-
-
-def follow(
-    video: Path, model: Avatar, expression: np.ndarray, pose: np.ndarray, landmarker: Path
-) -> Motion:
-    """The photo's expression and place, plus the driver's changes. A lost face holds still."""
-    fps = media.frame_rate(video)
-    indices = []
-    expressions = []
-    poses = []
-    for track in long_tracks(video, fps, landmarker, 1, max_faces=1):
-        _, theirs, their_poses = fit_expressions(
-            model.rig, unproject(frame_track(track.landmarks, track.shape)[1])
-        )
-        # Changes count from the frame most like the photo, so closed lips stay closed.
-        anchor = np.linalg.norm(theirs - expression, axis=1).argmin()
-        their_poses[:, :, 3] += pose[:, 3] - their_poses[:, :, 3].mean(0)
-        indices.append(track.start + np.arange(len(track)))
-        expressions.append(expression + theirs - theirs[anchor])
-        poses.append(their_poses)
-    tracked = np.concatenate(indices)
-    every = np.arange(max(media.count_frames(video, fps), tracked[-1] + 1))
-    shown = (np.searchsorted(tracked, every, "right") - 1).clip(0)
-    return np.concatenate(expressions)[shown], joints_for(np.concatenate(poses)[shown])
 
 
 def turntable(expression: np.ndarray, pose: np.ndarray, degrees: float) -> Motion:
@@ -72,7 +49,7 @@ def turntable(expression: np.ndarray, pose: np.ndarray, degrees: float) -> Motio
     joints[..., 3] -= pose[:, 3]  # about the head, not the camera
     joints = turns @ joints
     joints[..., 3] += pose[:, 3]
-    return np.tile(expression, (TURNTABLE_FRAMES, 1)), joints
+    return zip(itertools.repeat(expression), joints)
 
 
 class Animator:
@@ -100,12 +77,10 @@ class Animator:
             require(fits, f"photo must be floats [3, H, W], not {photo.dtype} {list(photo.shape)}")
         image = to_frames(photo[None])[0] if isinstance(photo, Tensor) else media.read_image(photo)
         landmarker = model_path(LANDMARKER, self.models)
-        tracks = find_tracks(
-            [image] * 3, 25, landmarker, max_faces=1
-        )  # the tracker settles, as in a video
+        tracks = find_tracks([image], FPS, landmarker, max_faces=1)
         if not tracks:
             raise BadFile("the photo" if isinstance(photo, Tensor) else photo, "no face found")
-        squares, landmarks = frame_track(tracks[0].landmarks[-1:], image.shape)
+        squares, landmarks = frame_track(tracks[0].landmarks, image.shape)
         segmenter = model_path(SEGMENTER, self.models)
         size = self.cfg.data.photo_resolution
         (crop,) = matted_crops([image], squares, landmarks, size, segmenter)
@@ -140,19 +115,23 @@ class Animator:
         degrees: float = 25,
     ) -> Iterator[Tensor]:
         """As `animate`, a frame at a time."""
+        rig = self.model.rig
+        motion = turntable(head.expression, head.pose, degrees)
         if video:
             landmarker = model_path(LANDMARKER, self.models)
-            motion = follow(Path(video), self.model, head.expression, head.pose, landmarker)
-        else:
-            motion = turntable(head.expression, head.pose, degrees)
-        arrays = *motion, np.tile(CAMERA, (len(motion[0]), 1))
-        parts = (torch.tensor(a[None], device=self.device).float() for a in arrays)
+            driven = follow_driver(Path(video), rig, head.expression, head.pose, landmarker)
+            motion = ((expression, joints_for(pose[None])[0]) for expression, pose in driven)
         size = size or self.cfg.data.resolution
-        for pose in zip(*(part.split(FRAMES_AT_ONCE, 1) for part in parts), strict=True):
-            expressions, joints, cameras = pose
-            rig = self.model.rig
+        at_once = 1 if self.device.type == "cpu" else FRAMES_AT_ONCE
+        while frames := list(itertools.islice(motion, at_once)):
+            expressions = self._as_batch([expression for expression, _ in frames])
+            joints = self._as_batch([joints for _, joints in frames])
+            cameras = self._as_batch([CAMERA] * len(frames))
             images = render(head.gaussians, rig, expressions, joints, cameras, size, self.splatter)
             yield from composite(images, 1.0).clamp(0, 1)
+
+    def _as_batch(self, frames: list[np.ndarray]) -> Tensor:
+        return torch.tensor(np.stack(frames)[None], dtype=torch.float32, device=self.device)
 
     def write_ply(self, head: Head, path: Path | str) -> None:
         """For a splat viewer, with the photo's expression."""

@@ -1,6 +1,7 @@
 """A trained lip-sync scorer: a video's offset, and a loss for training other models."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import media
-from ..datasets.syncnet import mel_windows, visible_part
+from ..datasets.syncnet import MEL_MARGIN, visible_part
 from ..errors import BadFile, require
 from ..faces.alignment import CROP_SIZE, face_clips
+from ..faces.curation import SILENCE
 from ..faces.download import LANDMARKER, model_path
 from ..faces.tracking import FPS
-from ..media.spectral import sync_mel
+from ..media.spectral import SYNC_HOP, sync_mel
 from ..models.saved import SavedModel
 from ..models.syncnet.formats import load_syncnet
 from ..models.syncnet.losses import MAX_OFFSET, cosine_bce
 from ..schemas.syncnet import MELS_PER_SECOND, SyncNetConfig
+from .sync_report import OFFSETS, ScoredClip, main_curve, report
 
 WINDOWS_AT_ONCE = 64
 MIN_WINDOWS = 8
-OFFSETS = np.arange(-MAX_OFFSET, MAX_OFFSET + 1)
+
+
+class _Audio:
+    """A video's soundtrack, or a file that starts at its first frame."""
+
+    def __init__(self, video: Path, file: Path | str | None, sample_rate: int) -> None:
+        self.video = video
+        self.file = file
+        self.sample_rate = sample_rate
+        self.seconds = media.audio_info(file).seconds if file else math.inf
+        self.peak = 0.0  # of what has been read
+        self.read(0, 1)  # fails before the slow part if there is none
+
+    def read(self, start: int, length: int) -> np.ndarray:
+        """Mono samples [length], with silence where there are none."""
+        if self.file:
+            lead = max(-start, 0)
+            (wave,) = media.read_audio(self.file, self.sample_rate, 1, start + lead, length - lead)
+            wave = np.pad(wave, (lead, length - lead - len(wave)))
+        else:
+            wave = media.read_soundtrack(self.video, self.sample_rate, start, length)
+        self.peak = max(self.peak, float(np.abs(wave).max()))
+        return wave
 
 
 class Scorer:
@@ -37,7 +62,7 @@ class Scorer:
         self.device = device
         self.models = Path(models) if models else None
         self.model, self.stack_frames = load_syncnet(saved, device)
-        self.offsets = OFFSETS * FPS / self.cfg.data.video_fps  # prepare_faces shifts by these
+        self.offsets = OFFSETS * FPS / self.cfg.data.video_fps  # in frames at 25 fps
 
     def loss(self, frames: Tensor, wave: Tensor) -> Tensor:
         """Minus the mean log cosine of all windows, differentiable in the frames.
@@ -71,66 +96,94 @@ class Scorer:
         visual, audio = self.model(self.stack_frames(batch), mels)
         return cosine_bce(visual, audio, torch.ones_like(visual[:, 0], dtype=torch.bool))
 
-    def score(self, video: Path | str, cropped: bool = False) -> dict[str, Any]:
-        """The line that tools.score_sync prints. `cropped`: the video is an aligned face."""
-        return {"path": str(video)} | self.summarise(self.curve(Path(video), cropped))
+    def score(
+        self, video: Path | str, cropped: bool = False, audio: Path | str | None = None
+    ) -> dict[str, Any]:
+        """The line that tools.score_sync prints.
 
-    def summarise(self, curve: np.ndarray) -> dict[str, Any]:
-        return {
-            "offset_frames": round(self.offsets[np.nanargmax(curve)]),
-            "confidence": round(float(np.nanmax(curve) - np.nanmedian(curve)), 4),
-        }
+        `cropped`: the video is an aligned face. `audio`: a file to use for the video's own.
+        """
+        clips = self.score_clips(Path(video), cropped, audio)
+        return {"path": str(video)} | report(clips, self.cfg.data.video_fps)
 
-    def _tracks(self, path: Path, cropped: bool) -> Iterator[tuple[int, Iterable[np.ndarray]]]:
-        """Each face track's first frame number and its crops, made as training's were."""
-        fps = self.cfg.data.video_fps
-        size = (self.cfg.data.resolution,) * 2
-        if cropped:
-            yield 0, media.read_frames(path, fps, size=size)
-            return
-        landmarker = model_path(LANDMARKER, self.models)
-        frames = media.read_frames(path, fps)
-        for clip in face_clips(frames, fps, landmarker, max(CROP_SIZE, *size)):
-            yield clip.start, (media.resize(crop, size) for crop in clip.crops)
+    def curve(self, video: Path | str, cropped: bool = False) -> np.ndarray:
+        """The mean cosine at each of `self.offsets`, whose peak is the video's offset."""
+        return main_curve(self.score_clips(Path(video), cropped), self.cfg.data.video_fps)
 
     @torch.no_grad()
-    def _embed(self, path: Path, start: int, crops: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        """[windows, video or audio, width] for every window, a few at a time."""
+    def _embed(
+        self, frames: list[np.ndarray], audio: _Audio, starts: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Unit vectors for every window of the frames, and for the audio's windows at `starts`."""
+        data = self.cfg.data
+        pixels = torch.from_numpy(np.stack([visible_part(frame, data) for frame in frames]))
+        windows = torch.arange(len(frames), device=self.device).unfold(0, data.num_frames, 1)
+        batch = {"frames": pixels[None].to(self.device), "windows": windows[None]}
+        positions = MELS_PER_SECOND * starts // data.video_fps
+        first = int(positions[0]) - MEL_MARGIN
+        length = int(positions[-1]) + data.mel_length + MEL_MARGIN - first
+        mel = sync_mel(torch.from_numpy(audio.read(first * SYNC_HOP, length * SYNC_HOP)))
+        mels = torch.stack([mel[None, :, at : at + data.mel_length] for at in positions - first])
+        return self.model(self.stack_frames(batch), mels.to(self.device))
+
+    def _cosines(
+        self, crops: Iterable[np.ndarray], start: int, audio: _Audio, length: int
+    ) -> np.ndarray:
+        """[windows, OFFSETS] of frames from index `start` on, in a video of `length` frames."""
         data = self.cfg.data
         crops = iter(crops)
         frames = list(itertools.islice(crops, data.num_frames - 1))
+        blocks = [np.zeros((0, len(OFFSETS)))]
         while fresh := list(itertools.islice(crops, WINDOWS_AT_ONCE)):
             frames += fresh
-            pixels = torch.from_numpy(np.stack([visible_part(frame, data) for frame in frames]))
-            windows = torch.arange(len(frames), device=self.device).unfold(0, data.num_frames, 1)
-            stacked = self.stack_frames(
-                {"frames": pixels[None].to(self.device), "windows": windows[None]}
-            )
-            mels = mel_windows(path, start + np.arange(len(fresh)), data)
-            self.heard |= bool(mels.max() > -4)
-            yield torch.stack(self.model(stacked, mels.to(self.device)), dim=1).cpu()
+            end = min(max(length, start + len(frames)), audio.seconds * data.video_fps)
+            wanted = start + np.arange(len(fresh))[:, None] + OFFSETS  # audio windows' starts
+            exists = (wanted >= 0) & (wanted + data.num_frames <= end)
+            if not exists.any():
+                break
+            starts = np.unique(wanted[exists])
+            seen, heard = self._embed(frames, audio, starts)
+            all_pairs = (seen @ heard.T).cpu().numpy()
+            columns = (wanted - starts[0]).clip(0, len(starts) - 1)
+            blocks.append(np.where(exists, np.take_along_axis(all_pairs, columns, 1), np.nan))
             frames = frames[len(fresh) :]
-            start = start + len(fresh)
+            start += len(fresh)
+        return np.concatenate(blocks)
 
-    def curve(self, path: Path, cropped: bool = False) -> np.ndarray:
-        """The mean cosine at each of OFFSETS over all tracks; NaN where too few windows overlap."""
-        media.read_soundtrack(path, self.cfg.data.audio_sample_rate, 0, 1)  # fails early if mute
-        self.heard = False
-        sums = np.zeros(len(OFFSETS))
-        pairs = np.zeros(len(OFFSETS))
-        for start, crops in self._tracks(path, cropped):
-            if not (parts := list(self._embed(path, start, crops))):
+    def _faces(
+        self, video: Path, cropped: bool
+    ) -> Iterator[tuple[int, int, np.ndarray | None, Iterable[np.ndarray]]]:
+        """Each clip's track, first frame, boxes and crops, which are made as training's were."""
+        fps = self.cfg.data.video_fps
+        size = (self.cfg.data.resolution,) * 2
+        if cropped:
+            yield 0, 0, None, media.read_frames(video, fps, size=size)
+            return
+        landmarker = model_path(LANDMARKER, self.models)
+        frames = media.read_frames(video, fps)
+        for clip in face_clips(frames, fps, landmarker, max(CROP_SIZE, *size)):
+            crops = (media.resize(crop, size) for crop in clip.crops)
+            yield clip.track, clip.start, np.array(clip.boxes), crops
+
+    def score_clips(
+        self, video: Path, cropped: bool, audio_file: Path | str | None = None
+    ) -> list[ScoredClip]:
+        data = self.cfg.data
+        audio = _Audio(video, audio_file, data.audio_sample_rate)
+        length = media.count_frames(video, data.video_fps)
+        clips = []
+        shortest = data.num_frames + MIN_WINDOWS - 1
+        failure = f"no face found that stays in view for {shortest} frames"
+        for track, start, boxes, crops in self._faces(video, cropped):
+            audio.peak = 0
+            cosines = self._cosines(crops, start, audio, length)
+            if np.isfinite(cosines[:, MAX_OFFSET]).sum() < MIN_WINDOWS:
                 continue
-            visual, audio = torch.cat(parts).unbind(1)
-            for n, offset in enumerate(OFFSETS):
-                overlap = max(len(visual) - abs(offset), 0)
-                seen = visual[max(-offset, 0) :][:overlap]
-                heard = audio[max(offset, 0) :][:overlap]
-                sums[n] += (seen * heard).sum().item()
-                pairs[n] += overlap
-        if pairs.max() < MIN_WINDOWS:
-            needed = self.cfg.data.num_frames + MIN_WINDOWS - 1
-            raise BadFile(path, f"no face stays in view for {needed} frames")
-        if not self.heard:
-            raise BadFile(path, "is silent while the face is in view")
-        return sums / np.where(pairs >= pairs.max() / 2, pairs, np.nan)
+            if audio.peak <= SILENCE:
+                failure = "is silent while the face is in view"
+                continue
+            frames = len(cosines) + data.num_frames - 1 if boxes is None else len(boxes)
+            clips.append(ScoredClip(track, start, frames, boxes, cosines))
+        if not clips:
+            raise BadFile(video, failure)
+        return clips

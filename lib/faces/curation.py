@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lib.errors import BadFile
-from lib.faces.finders import same_face
-from lib.faces.tracking import FPS
-from lib.files import read_text
+from ..errors import BadFile
+from ..files import read_text
+from .finders import same_face
+from .tracking import FPS
 
 MIN_CONFIDENCE = 0.2  # the default of --min-confidence
-SEARCH_EDGE = 15  # frames; the largest offset that score_sync tries
+SEARCH_EDGE = 15  # frames; for lines that do not state `at_edge`
+SILENCE = 1e-4  # the peak of audio that counts as none
 MUCH_LARGER = 1.5  # times as wide
 MAX_SHARED = 0.1  # of a clip's time, with a face of like size in view
 
@@ -39,6 +40,7 @@ class Span:
 class Score:
     offset_frames: int
     confidence: float
+    at_edge: bool  # of the search
     span: Span | None = None  # None: of the whole video
 
 
@@ -80,7 +82,7 @@ def rejected(score: Score, scores: list[Score], min_confidence: float) -> str:
     """With scores: why this face is left out, if so."""
     if outscored(score, scores):
         return "a face that does not speak was left out"
-    if abs(score.offset_frames) == SEARCH_EDGE:
+    if score.at_edge:
         return f"its offset of {score.offset_frames} frames lies at the edge of the search"
     if score.confidence < min_confidence:
         return f"sync confidence {score.confidence} is below {min_confidence}"
@@ -89,10 +91,9 @@ def rejected(score: Score, scores: list[Score], min_confidence: float) -> str:
 
 def find_span(span: Span, spans: list[Span]) -> int | None:
     """Which of `spans` shows this face for the most of its time, and for over a third."""
-    shares = [
-        span.shared_with(other) * same_face(np.array(span.box), np.array(other.box))
-        for other in spans
-    ]
+    shares = [span.shared_with(other) for other in spans]
+    for index in np.flatnonzero(shares):
+        shares[index] *= same_face(np.array(span.box), np.array(spans[index].box))
     return int(np.argmax(shares)) if max(shares, default=0) > 1 / 3 else None
 
 
@@ -100,7 +101,9 @@ def _scores_in(row: dict[str, Any]) -> list[Score]:
     def score(fields: dict[str, Any], span: Span | None = None) -> Score:
         if math.isnan(confidence := float(fields["confidence"])):
             raise ValueError
-        return Score(int(fields["offset_frames"]), confidence, span)
+        offset = int(fields["offset_frames"])
+        at_edge = bool(fields.get("at_edge", abs(offset) == SEARCH_EDGE))
+        return Score(offset, confidence, at_edge, span)
 
     scores = []
     for track in row.get("tracks", []):
