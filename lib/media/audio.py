@@ -200,7 +200,7 @@ def _audio_pieces(
             parts = _seek_points(path)
         else:
             size = os.path.getsize(path)
-            seconds = start / rate - 3 * MARGIN
+            seconds = start / rate - 1  # the first packets after a blind seek can be false
             part = Part(first_byte, size, timeline.start)
             part.seek_times.append(timeline.start + seconds)
             part.seek_bytes.append(first_byte + int(seconds / info.seconds * (size - first_byte)))

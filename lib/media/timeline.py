@@ -219,7 +219,8 @@ def _raw_length_holds(container: Any, stream: Any, first_byte: int) -> bool:
         return False
     for step in range(1, 17):
         container.seek(first_byte + size * step // 17, unsupported_byte_offset=True)
-        packet = next(itertools.islice(_packets(container, stream), 3, None), None)
+        # The first few can be false, as the parser takes coded audio for a header.
+        packet = next(itertools.islice(_packets(container, stream), 15, None), None)
         if packet is None or not packet.duration:
             return False
         if abs(packet.size - packet.duration * stream.time_base * stream.bit_rate / 8) > 2:

@@ -86,10 +86,11 @@ def test_a_segment_of_an_hour_of_flac_costs_what_one_of_a_minute_does(tmp_path):
 
 
 def test_the_first_draw_from_an_ordinary_mp3_does_not_pass_over_it(tmp_path, monkeypatch):
-    short = write_audio(tmp_path / "short.mp3", "libmp3lame", noise(0, 20))
+    audio = noise(0, 10, 44100, 2)
+    short = write_audio(tmp_path / "short.mp3", "libmp3lame", audio, 44100, bit_rate=192000)
     monkeypatch.setattr("lib.media.timeline._find_parts", None)
     for name, muxer in (("header", {}), ("constant", {"write_xing": "0"})):
-        path = repeated(short, tmp_path / f"{name}.mp3", 15, muxer)
+        path = repeated(short, tmp_path / f"{name}.mp3", 30, muxer)
         assert media.audio_info(path).seconds == pytest.approx(300, rel=0.01)
         cost(random_second, path)
 
