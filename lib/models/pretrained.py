@@ -17,6 +17,8 @@ MODEL_BYTES_READ = 1 << 29  # of each file
 
 def load_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
     """`kind.from_pretrained(name)`, where config key `key` gave the name."""
+    if hasattr(kind, "set_use_kernels"):
+        options["use_kernels"] = False  # or on a GPU transformers fetches and runs the hub's code
     try:
         return kind.from_pretrained(name, **options)
     except (OSError, ValueError, ImportError) as error:
