@@ -5,7 +5,8 @@ model:
   heads: 16
   space_scale: 0.5
   time_scale: 1.0
-  gradient_checkpointing: true  # a third more work; turn it off if memory allows
+  gradient_checkpointing: true
+  recomputed_blocks: 9  # for 80 GB; each further one frees 2 GB, and adds 1% of work
 encoders:
   vae: stabilityai/sd-vae-ft-ema
   text: DeepFloyd/t5-v1_1-xxl

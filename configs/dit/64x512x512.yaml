@@ -1,4 +1,5 @@
-# STDiT-XL/2 on long, large clips: sharded weights, and two ranks to a clip.
+# STDiT-XL/2 on long, large clips. A whole clip and the whole model fit an 80 GB GPU.
+# For smaller ones add model.recomputed_blocks=0, then parallel.fsdp=true parallel.sequence=2.
 model:
   width: 1152
   depth: 28
@@ -6,14 +7,12 @@ model:
   space_scale: 1.0
   time_scale: 0.6667
   gradient_checkpointing: true
+  recomputed_blocks: 20  # each further one frees 4 GB, and adds 1% of work
 encoders:
   vae: stabilityai/sd-vae-ft-ema
   text: DeepFloyd/t5-v1_1-xxl
   max_tokens: 120
   clean_text: true
-parallel:
-  fsdp: true
-  sequence: 2
 data:
   train_fileslist: data/captioned/train.csv
   val_fileslist: data/captioned/val.csv

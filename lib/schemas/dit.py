@@ -52,6 +52,7 @@ class STDiTConfig:
     time_scale: Positive = 1.0
     train_only_temporal: bool = False
     gradient_checkpointing: Annotated[bool, FREE] = False
+    recomputed_blocks: Annotated[Natural, FREE] = 0  # by gradient checkpointing; 0: all
 
 
 @dataclass

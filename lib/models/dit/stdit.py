@@ -112,9 +112,8 @@ class CaptionEmbedder(nn.Module):
 
     def forward(self, text: Tensor, mask: Tensor, dropped: Tensor) -> tuple[Tensor, Tensor]:
         # The mask goes too, or the null caption would give away the real one's length.
-        return self.y_proj(self.y_embedding.where(dropped[:, None, None], text)), mask | dropped[
-            :, None
-        ]
+        text = self.y_embedding.where(dropped[:, None, None], text)
+        return self.y_proj(text), mask | dropped[:, None]
 
 
 class FinalLayer(nn.Module):
@@ -137,9 +136,9 @@ class STDiT(nn.Module):
         self.cfg = cfg
         self.sizes = sizes
         self.group: dist.ProcessGroup | None = None
-        (channels, *volume) = sizes.latent
+        channels, *volume = sizes.latent
         width = cfg.width
-        (pt, ph, pw) = cfg.patch
+        pt, ph, pw = cfg.patch
         require(
             all(side % step == 0 for side, step in zip(volume, cfg.patch, strict=True)),
             f"model.patch {cfg.patch} does not divide the latent's {volume}",
@@ -196,22 +195,23 @@ class STDiT(nn.Module):
         `timesteps` [B] run to 1000; `mask` [B, tokens] and `dropped` [B] are bool.
         """
         patches = self.x_embedder(latents)
-        x = rearrange(patches, "b d t h w -> b t (h w) d") + self.pos_embed.to(patches.dtype)
+        # The residual stream and its modulation are fp32, also where FSDP makes parameters bf16.
+        x = (rearrange(patches, "b d t h w -> b t (h w) d").float() + self.pos_embed).contiguous()
         angles = _angles(timesteps.float(), TIME_FEATURES)
         time = self.t_embedder(torch.cat([angles.cos(), angles.sin()], 1))
-        modulation = self.t_block(time).unflatten(1, (6, -1))
+        modulation = self.t_block(time).float().unflatten(1, (6, -1))
         text, mask = self.y_embedder(text, mask, dropped)
+        recomputed = 0
+        if self.cfg.gradient_checkpointing and torch.is_grad_enabled():
+            recomputed = self.cfg.recomputed_blocks or len(self.blocks)
         for index, block in enumerate(self.blocks):
-            inputs = (
-                x,
-                modulation,
-                text,
-                mask,
-                None if index else self.pos_embed_temporal,
-                self.group,
-            )
-            saving = self.cfg.gradient_checkpointing and torch.is_grad_enabled()
+            frame_positions = None if index else self.pos_embed_temporal
+            inputs = x, modulation, text, mask, frame_positions, self.group
+            # The first ones, as backward reaches them when the others' memory is free again.
+            saving = index < recomputed
             x = checkpoint(block, *inputs, use_reentrant=False) if saving else block(*inputs)
         patch = dict(zip(("pt", "ph", "pw"), self.cfg.patch, strict=True))
         pattern = "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)"
-        return rearrange(self.final_layer(x, time), pattern, h=patches.shape[3], **patch).float()
+        return rearrange(
+            self.final_layer(x, time.float()), pattern, h=patches.shape[3], **patch
+        ).float()
