@@ -132,6 +132,8 @@ def main() -> None:
     if distributed.should_compile(cfg.run, device):
         for block in (*model.encoder.encoder.layer, *model.blocks):
             block.compile()
+        if lpips:
+            lpips.distance.compile(dynamic=False)
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:

@@ -75,7 +75,10 @@ class Avatar(nn.Module):
         for unused in (encoder.embeddings.mask_token, *encoder.encoder.layer[max(layers) + 1 :]):
             unused.requires_grad_(False)
         if cfg.model.gradient_checkpointing and cfg.model.train_encoder:
-            encoder.train().gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(encoder.train(), "activation_checkpointing_enable", None)
+            (enable or encoder.gradient_checkpointing_enable)(
+                {"use_reentrant": False}
+            )  # older name
         self.scaling = ImageNetScaling()
 
         self.fuse = nn.Sequential(
