@@ -1,6 +1,7 @@
 """Devices, collectives, seeds, and stopping all ranks together."""
 
 import hashlib
+import inspect
 import os
 import secrets
 import shutil
@@ -97,13 +98,21 @@ def ddp_options(deterministic: bool) -> dict[str, Any]:
     # DDP regroups its sums after the first step, unless it has to search for unused parameters.
     # That changes the last bit of a sum of three or more, and so would a resume.
     search = deterministic and dist.get_world_size() > 2
-    return {"find_unused_parameters": search, "gradient_as_bucket_view": True}
+    options = {"find_unused_parameters": search, "gradient_as_bucket_view": True}
+    if "batched_grad_copy" in inspect.signature(nn.parallel.DistributedDataParallel).parameters:
+        options["batched_grad_copy"] = True  # two kernels a bucket, and not one a parameter
+    return options
 
 
 def prepare_model(model: Module, run: RunConfig, device: torch.device) -> Module:
     """Moves a model to the device, with its 2D convolutions in the configured memory layout."""
     for layer in model.modules():
-        if run.channels_last and isinstance(layer, nn.Conv2d):
+        if not (run.channels_last and isinstance(layer, nn.Conv2d)):
+            continue
+        if device.type == "cpu" and layer.out_channels > 512:
+            # A CPU reorders channels-last weights at every call, which costs more than it gains.
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        else:
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model.to(device)
 
