@@ -43,9 +43,15 @@ from lib.metrics import MetricsLog, print_scores, validation_means
 from lib.models.codec.balancer import Balancer
 from lib.models.codec.discriminators import AudioDiscriminator
 from lib.models.codec.formats import describe_codec, export_codec, init_codec
-from lib.models.codec.losses import audio_losses, audio_scores, log_power, mel_power
+from lib.models.codec.losses import (
+    audio_losses,
+    audio_scores,
+    log_power,
+    mel_power,
+    multi_scale_mel,
+)
 from lib.models.codec.model import Codec
-from lib.models.gan import gan_losses
+from lib.models.gan import compile_gan_losses
 from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.plotting import plot_spectrograms
 from lib.schemas.codec import CodecConfig
@@ -122,9 +128,12 @@ def main() -> None:
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     ddp.broadcast_buffers = False  # the codebooks stay equal by summing their statistics
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
+    msspec = multi_scale_mel
     if distributed.should_compile(cfg.run, device):
-        for part in (*model.encoder.convolutions, *model.decoder.convolutions):  # not the LSTMs
-            part.compile()
+        for part in (*model.encoder.convolutions, model.quantizer, *model.decoder.convolutions):
+            part.compile(dynamic=False)  # all but the LSTMs
+        msspec = torch.compile(msspec, dynamic=False)
+        compile_gan_losses(discriminator, scaler)
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:
@@ -168,11 +177,10 @@ def main() -> None:
             with autocast:
                 recon, commitment = ddp(wave, codebooks if quantizing else None)
             detached = recon.detach().requires_grad_()  # losses stop here; the balancer goes on
-            losses = audio_losses(detached, wave, cfg.model.sample_rate, computed)
+            losses = audio_losses(detached, wave, cfg.model.sample_rate, computed, msspec)
             if update_d or adv_scale:
                 with autocast:
-                    real, fake = (d_ddp if update_d else discriminator)(wave, detached)
-                d_loss, adversarial = gan_losses(real, fake)
+                    d_loss, adversarial = (d_ddp if update_d else discriminator)(wave, detached)
                 losses |= adversarial
             balanced, shares = balancer(losses, weights, detached, recon, scaler)
             objective = balanced + cfg.balancer.commitment * commitment

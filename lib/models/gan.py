@@ -1,10 +1,11 @@
 """Adversarial losses that let one pass of a discriminator train both networks.
 
-The discriminator judges a detached copy of the output. Its own loss then stops at that copy, and
+The discriminator sees a detached copy of the output. Its own loss then stops at that copy, and
 the generator's losses are carried across by their gradient there, which leaves its weights alone.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from ..distributed import mean_over_ranks
 from ..schemas.common import PatchDiscriminatorConfig
 
+Losses = dict[str, Tensor]
+
 
 def hinge(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
     return F.relu(1 - real_logits.float()) + F.relu(1 + fake_logits.float())
@@ -20,8 +23,8 @@ def hinge(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
 
 def gan_losses(
     real: Sequence[Sequence[Tensor]], fake: Sequence[Sequence[Tensor]]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """From each judge's features and logits: the discriminator's loss, and the generator's two."""
+) -> tuple[Tensor, Losses]:
+    """From each discriminator's features and logits: their own loss, and the generator's two."""
     own = []
     adv = []
     feat = []
@@ -38,13 +41,57 @@ def gan_losses(
 def gradient_at(tensor: Tensor, loss: Tensor, scaler: torch.GradScaler) -> Tensor:
     """Taken at the scaler's scale, or it would underflow in fp16, and then unscaled."""
     (gradient,) = torch.autograd.grad(scaler.scale(loss), tensor, retain_graph=True)
-    return gradient / scaler.scale(loss.new_ones(()))
+    return gradient / scaler.scale(loss.new_ones(())) if scaler.is_enabled() else gradient
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, at: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
+        return outer[0] * ctx.saved_tensors[0], None, None
+
+
+def compile_gan_losses(discriminator: nn.Module, scaler: torch.GradScaler) -> None:
+    """Compiles, in place, a module from (real, fake) to its own loss and the generator's.
+
+    A compiled backward pass computes every gradient, whichever is asked for, and the balancer asks
+    once a loss. So the generator's gradients are taken inside the forward graph, and only the
+    discriminator's own are left for backward.
+    """
+    forward = discriminator.forward
+
+    def kept_guards(guards: Sequence[Any]) -> list[bool]:
+        # vjp reads torch's table of container types, which a later import may add to.
+        return ["SUPPORTED_NODES" not in guard.name for guard in guards]
+
+    @torch.compile(dynamic=False, options={"guard_filter_fn": kept_guards})
+    def with_gradients(real: Tensor, fake: Tensor, scale: Tensor) -> tuple[Tensor, dict]:
+        losses, backward, own = torch.func.vjp(  # type: ignore[misc]
+            lambda x: forward(real, x)[::-1], fake, has_aux=True
+        )
+        known = {}
+        for name, loss in losses.items():
+            weights = {other: scale * (other == name) for other in losses}
+            known[name] = loss.detach(), backward(weights)[0].detach() / scale
+        return own, known
+
+    def compiled(real: Tensor, fake: Tensor) -> tuple[Tensor, Losses]:
+        scale = scaler.scale(real.new_ones(()))
+        with torch._dynamo.config.patch(optimize_ddp=False):  # it would cut through the vjp
+            own, known = with_gradients(real, fake.detach(), scale)
+        return own, {name: _KnownGradient.apply(fake, *pair) for name, pair in known.items()}
+
+    discriminator.forward = compiled
 
 
 def surrogate_loss(
     loss: Tensor, detached: Tensor, output: Tensor, scaler: torch.GradScaler
 ) -> Tensor:
-    """A scalar with the gradient at `output` that `loss` has at its detached `copy`."""
+    """A scalar with the gradient at `output` that `loss` has at its `detached` copy."""
     return (gradient_at(detached, loss, scaler) * output).sum()
 
 

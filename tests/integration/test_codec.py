@@ -6,7 +6,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from lib.models.codec.balancer import Balancer
 from lib.models.codec.discriminators import AudioDiscriminator
 from lib.models.codec.losses import audio_losses
-from lib.models.gan import gan_losses
 from lib.schemas.codec import (
     CodecDiscriminatorConfig,
     QuantizerConfig,
@@ -25,7 +24,7 @@ def gradients_and_codebooks():
     ddp, d_ddp = DDP(model), DDP(discriminator)
     recon, commitment = ddp(wave, torch.tensor([1, 2, 3, 3])[part])
     detached = recon.detach().requires_grad_()
-    d_loss, losses = gan_losses(*d_ddp(wave, detached))
+    d_loss, losses = d_ddp(wave, detached)
     losses |= audio_losses(detached, wave, 8000)
     weights = dict.fromkeys(losses, 1.0)
     balanced, _ = Balancer(0.9, jobs.CPU)(losses, weights, detached, recon, NO_SCALER)

@@ -18,7 +18,6 @@ from lib.models.codec.formats import (
 from lib.models.codec.losses import NAMES, audio_losses, audio_scores, si_snr
 from lib.models.codec.model import Codec
 from lib.models.codec.quantizer import ResidualQuantizer
-from lib.models.gan import gan_losses
 from lib.schemas.codec import (
     CodecConfig,
     CodecDiscriminatorConfig,
@@ -175,7 +174,7 @@ def test_silence_gives_finite_losses_and_gradients(one_rank, silent):
     wave = torch.randn(2, 2, 2400) * (silent == "reconstructed")
     detached = (torch.randn(2, 2, 2400) * (silent == "original")).requires_grad_()
     cfg = CodecDiscriminatorConfig(kinds=["msstft", "msd", "mpd"], filters=1)
-    d_loss, losses = gan_losses(*AudioDiscriminator(cfg, 2)(wave, detached))
+    d_loss, losses = AudioDiscriminator(cfg, 2)(wave, detached)
     losses |= audio_losses(detached, wave, 8000)
     assert losses.keys() == {*NAMES, "adv", "feat"}
     weights = dict.fromkeys(losses, 1.0)

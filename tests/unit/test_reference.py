@@ -18,7 +18,6 @@ from lib.models.codec.losses import audio_losses
 from lib.models.dit.diffusion import IDDPM
 from lib.models.dit.formats import init_stdit
 from lib.models.dit.stdit import Sizes, STDiT
-from lib.models.gan import gan_losses
 from lib.models.syncnet.losses import cosine_bce
 from lib.models.syncnet.model import SyncNet, build_syncnet
 from lib.schemas.autoencoder import AutoencoderConfig
@@ -92,7 +91,7 @@ def test_codec_losses_and_balanced_gradient(shared, one_rank):
 
     real, fake = expected["real"], expected["fake"].requires_grad_()
     detached = fake.detach().requires_grad_()
-    d_loss, losses = gan_losses(*discriminator(real, detached))
+    d_loss, losses = discriminator(real, detached)
     losses |= audio_losses(detached, real, 24000, ("l1", "msspec"))
     for name, value in (losses | {"d_loss": d_loss}).items():
         assert_matches(value, expected[name])

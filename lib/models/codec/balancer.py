@@ -56,22 +56,21 @@ class Balancer:
         and each loss's share of that gradient.
         """
         names = [name for name in losses if weights[name] > 0]
-        gradients = [len(output) * gradient_at(detached, losses[name], scaler) for name in names]
-        norms = mean_over_ranks(torch.stack([g.flatten(1).norm(dim=1).mean() for g in gradients]))
+        columns = [self._column(name) for name in names]
+        gradients = torch.stack([gradient_at(detached, losses[name], scaler) for name in names])
+        gradients *= len(output)  # [losses, B, channels, samples], of each item's own loss
+        norms = mean_over_ranks(gradients.flatten(2).norm(dim=2).mean(1))
+        seen = [self.seen[:, column] for column in columns]
+        torch._foreach_add_(seen, F.pad(norms[:, None], (0, 1), value=1).unbind())
+        norm_sums, counts = torch.stack([self.running[:, column] for column in columns], 1)
+        usual = (norm_sums / counts).where(norm_sums > 0, norms)
         total = sum(weights[name] for name in names)
-        balanced = torch.zeros_like(detached)
-        shares = {}
-        for name, gradient, norm in zip(names, gradients, norms, strict=True):
-            column = self._column(name)
-            self.seen[0, column] += norm
-            self.seen[1, column] += 1
-            norm_sum, count = self.running[:, column]
-            usual = (norm_sum / count).where(norm_sum > 0, norm)
-            scale = weights[name] / total / (usual + 1e-12)
-            balanced += scale * gradient
-            shares[f"share_{name}"] = scale * norm
-        whole = torch.stack(list(shares.values())).sum()
-        return (balanced * output).sum() / len(output), {k: v / whole for k, v in shares.items()}
+        wanted = torch.tensor([weights[name] / total for name in names])
+        scales = wanted.to(usual.device, non_blocking=True) / (usual + 1e-12)
+        balanced = (scales[:, None] * gradients.flatten(1)).sum(0).view_as(output)
+        shares = scales * norms
+        named = zip(names, shares / shares.sum(), strict=True)
+        return (balanced * output).sum() / len(output), {f"share_{k}": v for k, v in named}
 
     def update(self, finite: Tensor) -> None:
         """Once an optimizer step."""

@@ -1,13 +1,16 @@
 """Discriminators of waveforms: on spectrograms, at several scales, and at several periods."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import weight_norm
 
 from ...media.spectral import normalised_stft
 from ...schemas.codec import CodecDiscriminatorConfig
+from ..gan import Losses, gan_losses
+from .weight_norm import weight_norm
 
 PERIODS = (2, 3, 5, 7, 11)
 Features = list[Tensor]  # each layer's features, and last the logits
@@ -19,13 +22,23 @@ class _ConvStack(nn.Module):
         self.convs = nn.ModuleList(convs)
         self.slope = slope
 
-    def discriminator(self, x: Tensor) -> Features:
-        *hidden, last = self.convs
+    def prepare(self, wave: Tensor) -> Tensor:
+        """From [B, channels, samples] to the first convolution's input."""
+        raise NotImplementedError
+
+    def forward(self, *waves: Tensor) -> list[Features]:
+        weights = [conv.weight for conv in self.convs]  # normalised once for all the waves
+        return [self._features(self.prepare(wave), weights) for wave in waves]
+
+    def _features(self, x: Tensor, weights: list[Any]) -> Features:
         features = []
-        for conv in hidden:
-            x = F.leaky_relu(conv(x), self.slope, inplace=True)
+        conv: Any
+        for conv, weight in zip(self.convs, weights, strict=True):
+            x = conv._conv_forward(x, weight, conv.bias)
+            if conv is not self.convs[-1]:
+                x = F.leaky_relu(x, self.slope, inplace=True)
             features.append(x)
-        return [*features, last(x)]
+        return features
 
 
 class STFTDiscriminator(_ConvStack):
@@ -36,12 +49,10 @@ class STFTDiscriminator(_ConvStack):
         super().__init__([first, *map(weight_norm, convs)], 0.3)
         self.n_fft = n_fft
 
-    def forward(self, wave: Tensor) -> Features:
+    def prepare(self, wave: Tensor) -> Tensor:
         spectrum = torch.view_as_real(normalised_stft(wave, self.n_fft))
         # Contiguous, so that run.channels_last picks the layout, and not the FFT.
-        return self.discriminator(
-            rearrange(spectrum, "b c f t part -> b (part c) t f").contiguous()
-        )
+        return rearrange(spectrum, "b c f t part -> b (part c) t f").contiguous()
 
 
 class ScaleDiscriminator(_ConvStack):
@@ -59,10 +70,10 @@ class ScaleDiscriminator(_ConvStack):
         super().__init__(list(map(weight_norm, convs)), 0.2)
         self.halvings = halvings
 
-    def forward(self, wave: Tensor) -> Features:
+    def prepare(self, wave: Tensor) -> Tensor:
         for _ in range(self.halvings):
             wave = F.avg_pool1d(wave, 4, 2, 2)
-        return self.discriminator(wave)
+        return wave
 
 
 class PeriodDiscriminator(_ConvStack):
@@ -78,9 +89,9 @@ class PeriodDiscriminator(_ConvStack):
         super().__init__(list(map(weight_norm, convs)), 0.2)
         self.period = period
 
-    def forward(self, wave: Tensor) -> Features:
+    def prepare(self, wave: Tensor) -> Tensor:
         padded = F.pad(wave, (0, -wave.shape[-1] % self.period), "reflect")
-        return self.discriminator(padded.unflatten(-1, (-1, self.period)))
+        return padded.unflatten(-1, (-1, self.period))
 
 
 class AudioDiscriminator(nn.Module):
@@ -98,8 +109,8 @@ class AudioDiscriminator(nn.Module):
                 PeriodDiscriminator(channels, cfg.filters, period) for period in PERIODS
             ]
 
-    def forward(self, real: Tensor, fake: Tensor) -> tuple[list[Features], list[Features]]:
+    def forward(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Losses]:
+        """The discriminator's loss, and the generator's adversarial and feature losses."""
         # Not as one batch: the generator's two gradients would then pass through the real half.
-        return [discriminator(real) for discriminator in self.judges], [
-            discriminator(fake) for discriminator in self.judges
-        ]
+        pairs = [discriminator(real, fake) for discriminator in self.judges]
+        return gan_losses([pair[0] for pair in pairs], [pair[1] for pair in pairs])

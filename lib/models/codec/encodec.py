@@ -7,10 +7,10 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import weight_norm
 
 from ...media.streaming import apply_in_chunks
 from ...schemas.codec import CodecModelConfig
+from .weight_norm import weight_norm
 
 BLOCK_FRAMES = 750  # coded at once when streaming
 
@@ -113,7 +113,7 @@ class SEANet(nn.Module):
         # `layers` gives the names. These are the same layers, in parts that can be compiled.
         self.convolutions = nn.Sequential(*before), nn.Sequential(*after)
         self.middle = len(before)
-        self.hops = hops  # hops: steps a frame, in and out
+        self.hops = hops  # steps a frame, in and out
 
     def forward(self, x: Tensor) -> Tensor:
         before, after = self.convolutions
@@ -121,8 +121,8 @@ class SEANet(nn.Module):
 
     def stream(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """The same output as `forward` gives for the pieces joined, in bounded memory."""
-        (before, after) = self.convolutions
-        (hop_in, hop_out) = self.hops
+        before, after = self.convolutions
+        hop_in, hop_out = self.hops
         # No layer's step is longer than a frame, so this many frames cover the receptive field.
         reach = sum(getattr(layer, "span", 0) for layer in self.modules())
         frames = apply_in_chunks(

@@ -1,6 +1,6 @@
 """Distances between waveforms [B, channels, samples]. Each is a mean of one value an item."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +17,22 @@ def _power(spectrum: Tensor) -> Tensor:
     return spectrum.real.square() + spectrum.imag.square()
 
 
-def mel_power(wave: Tensor, rate: int, n_fft: int = MEL_FFTS[-1]) -> Tensor:
-    """AudioCraft's 64 HTK bands: [B, channels, 64, frames]."""
+def _filters(sample_rate: int, n_fft: int, device: torch.device) -> Tensor:
+    """AudioCraft's 64 HTK bands."""
+    return mel_filters(sample_rate, n_fft, 64, 64, sample_rate / 2, "htk", device)
+
+
+def _filtered_power(wave: Tensor, filters: Tensor) -> Tensor:
+    n_fft = 2 * (filters.shape[1] - 1)
     hop = n_fft // 4
     wave = F.pad(wave, (0, max(n_fft - wave.shape[-1], 0)))
     wave = F.pad(F.pad(wave, ((n_fft - hop) // 2,) * 2, "reflect"), (0, -wave.shape[-1] % hop))
-    filters = mel_filters(rate, n_fft, 64, 64, rate / 2, "htk", wave.device)
     return filters @ _power(normalised_stft(wave, n_fft))
+
+
+def mel_power(wave: Tensor, sample_rate: int, n_fft: int = MEL_FFTS[-1]) -> Tensor:
+    """[B, channels, 64, frames]"""
+    return _filtered_power(wave, _filters(sample_rate, n_fft, wave.device))
 
 
 def log_power(power: Tensor) -> Tensor:
@@ -39,9 +48,9 @@ def si_snr(recon: Tensor, original: Tensor) -> Tensor:
     return 10 * ratio.log10().mean()
 
 
-def audio_scores(recon: Tensor, original: Tensor, rate: int) -> dict[str, float]:
+def audio_scores(recon: Tensor, original: Tensor, sample_rate: int) -> dict[str, float]:
     """Of one file. SI-SNR means nothing for a silent channel, so a silent file has none."""
-    scores = {"mel": audio_losses(recon, original, rate, ["mel"])["mel"].item()}
+    scores = {"mel": audio_losses(recon, original, sample_rate, ["mel"])["mel"].item()}
     heard = original.amax(-1) > original.amin(-1)
     if heard.any():
         scores["si_snr"] = si_snr(recon[heard], original[heard]).item()
@@ -58,22 +67,33 @@ def _multi_resolution_stft(recon: Tensor, original: Tensor) -> Tensor:
     return torch.stack(terms).mean()
 
 
+def multi_scale_mel(recon: Tensor, original: Tensor, filter_banks: list[Tensor]) -> Tensor:
+    terms = []
+    for filters in filter_banks:
+        a, b = (_filtered_power(wave, filters) for wave in (recon, original))
+        terms.append(F.l1_loss(a, b) + F.mse_loss(log_power(a), log_power(b)))
+    return torch.stack(terms).mean() / 2
+
+
 def audio_losses(
-    recon: Tensor, original: Tensor, rate: int, names: Collection[str] = NAMES
+    recon: Tensor,
+    original: Tensor,
+    sample_rate: int,
+    names: Collection[str] = NAMES,
+    msspec: Callable[..., Tensor] = multi_scale_mel,  # or that function compiled
 ) -> dict[str, Tensor]:
     """Those of NAMES that are asked for. Lower is better, so "si_snr" is negated."""
-    sizes = MEL_FFTS if "msspec" in names else MEL_FFTS[-1:] if "mel" in names else ()
-    mels = [(mel_power(recon, rate, n), mel_power(original, rate, n)) for n in sizes]
     losses = {}
     if "l1" in names:
         losses["l1"] = F.l1_loss(recon, original)
     if "l2" in names:
         losses["l2"] = F.mse_loss(recon, original)
     if "mel" in names:
-        losses["mel"] = F.l1_loss(log_power(mels[-1][0]), log_power(mels[-1][1]))
+        mels = [log_power(mel_power(wave, sample_rate)) for wave in (recon, original)]
+        losses["mel"] = F.l1_loss(mels[0], mels[1])
     if "msspec" in names:
-        terms = [F.l1_loss(a, b) + F.mse_loss(log_power(a), log_power(b)) for a, b in mels]
-        losses["msspec"] = torch.stack(terms).mean() / 2
+        filter_banks = [_filters(sample_rate, n_fft, recon.device) for n_fft in MEL_FFTS]
+        losses["msspec"] = msspec(recon, original, filter_banks)
     if "mrstft" in names:
         losses["mrstft"] = _multi_resolution_stft(recon, original)
     if "si_snr" in names:
