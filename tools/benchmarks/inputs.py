@@ -97,6 +97,13 @@ class Inputs:
             folder = self.folder / f"{script}-{config.stem}-{split}"
             if not folder.exists():
                 _write_split(cfg, folder, files, np.random.default_rng(seed))
-            file_list = folder / "captions.csv" if script == "dit" else ""
-            arguments += [f"data.{split}_data_dir={folder}", f"data.{split}_fileslist={file_list}"]
+            if script == "dit":
+                arguments.append(f"data.{split}_fileslist={folder}/captions.csv")
+            else:
+                arguments += [f"data.{split}_data_dir={folder}", f"data.{split}_fileslist="]
         return arguments
+
+    def timed_arguments(self, config: Path, overrides: Sequence[str] = ()) -> list[str]:
+        """With log steps far enough apart that their wait for the device costs little."""
+        log_steps = 2 if config.parent.name in ("dit", "avatar") else 20
+        return [*self.arguments(config, overrides), f"run.log_steps={log_steps}", *overrides]

@@ -17,8 +17,9 @@ from torch._prims_common import suggest_memory_format
 from tools.dry_run.driver import counter
 
 WORLD_SIZE = 8
-# The torch splatter's work follows values. This is every Gaussian at its largest, and opaque.
-PAIRS_PER_PIXEL = 30
+# The torch splatter's work follows values. With all of lam_20k's Gaussians opaque and at their
+# largest, it is 61 to 63 pairs a pixel.
+PAIRS_PER_PIXEL = 64
 MAX_FILE_BYTES = 100_000_000
 ATEN = torch.library.Library("aten", "IMPL")
 
@@ -144,7 +145,7 @@ def replace_values() -> None:
 
     def worst_case(ellipses: Tensor, size: int) -> list[rasterizer.Work]:
         pairs = PAIRS_PER_PIXEL * size**2
-        return [rasterizer.Work(pairs // 16, pairs) for _ in count_work(ellipses, size)]
+        return [rasterizer.Work(pairs // 30, pairs) for _ in count_work(ellipses, size)]
 
     rasterizer.count_work = worst_case
 
