@@ -21,7 +21,7 @@ MAX_FACES = 8
 MAX_GAP = 5  # frames without the face that a track bridges; also how far ahead a cut is judged
 MAX_MOVE = 0.25  # of the face's size, in one frame; more is a jump to another face
 # A cut changes the face's thumbnail by this many grey levels, and far more than the frames near it.
-CUT_CHANGE = 3.5
+CUT_CHANGE = 4.0  # a keyframe in a very coarse video comes just short of this
 CUT_RATIO = 3.0
 CALM_CHANGE = 6.0  # below this, the face is surely still there
 # Seconds between searches for more faces. A cut or a lost face starts a full one at once.
