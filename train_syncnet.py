@@ -1,10 +1,11 @@
 """Train a lip-sync scorer (after LatentSync): do these face frames and this audio belong together?
 
     torchrun --nproc_per_node 2 train_syncnet.py --config_path configs/syncnet/small.yaml
-    torchrun --nproc_per_node 8 train_syncnet.py --config_path configs/syncnet/pixel_16.yaml
+    torchrun --nproc_per_node 8 train_syncnet.py --config_path configs/syncnet/temporal_16.yaml
 
 Data: data.train_data_dir and data.val_data_dir are folders of cropped talking faces with their
-audio, such as tools.prepare_faces writes. Run the same command again to resume.
+audio, such as tools.prepare_faces writes, with a subfolder for each speaker.
+Run the same command again to resume.
 See docs/syncnet.md.
 """
 
@@ -20,6 +21,7 @@ from lib import distributed
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
 from lib.datasets.base import (
+    FileDataset,
     ResumableBatchSampler,
     as_batch,
     data_manifests,
@@ -27,8 +29,10 @@ from lib.datasets.base import (
     to_device,
     validation_items,
 )
+from lib.datasets.stretches import TrainStretches, ValStretches
 from lib.datasets.syncnet import TrainWindows, ValWindows, use_cache
 from lib.distributed import (
+    SampleRNG,
     StopSignal,
     count_parameters,
     derive_seed,
@@ -38,10 +42,19 @@ from lib.distributed import (
 from lib.errors import run_main
 from lib.metrics import MetricsLog, print_scores
 from lib.models.saved import init_weights, read_saved
+from lib.models.syncnet.augment import augment_stretches, augment_windows
 from lib.models.syncnet.formats import describe_syncnet, export_syncnet
-from lib.models.syncnet.inputs import FrameStacker
-from lib.models.syncnet.losses import contrastive, cosine_bce, plot_similarities, sync_metrics
+from lib.models.syncnet.inputs import FrameStacker, embed_windows
+from lib.models.syncnet.losses import (
+    contrastive,
+    cosine_bce,
+    plot_similarities,
+    stretch_loss,
+    sync_metrics,
+)
 from lib.models.syncnet.model import build_syncnet
+from lib.models.syncnet.muon import Muon
+from lib.models.syncnet.temporal import crop_mouths
 from lib.optim import FiniteGuard, schedule_lr
 from lib.schemas.syncnet import SyncNetConfig
 
@@ -67,14 +80,18 @@ def main() -> None:
 
     # Data. The batch size counts windows; an item is one clip's worth of them.
     stack_frames = FrameStacker(cfg, device)
-    val_set = ValWindows(cfg.data)
+    val_set = ValStretches(cfg) if cfg.temporal else ValWindows(cfg.data)
     if cfg.run.validate_only:
         model = build_model(cfg, stack_frames, device)
         init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
         with autocast:
             return print_scores(validate(model, stack_frames, val_set, cfg, device))
     windows = cfg.data.windows_per_clip
-    train_set = TrainWindows(cfg.data, cfg.loss.kind == "cosine_bce", global_batch // windows)
+    train_set: FileDataset
+    if cfg.temporal:
+        train_set = TrainStretches(cfg, global_batch // windows)
+    else:
+        train_set = TrainWindows(cfg.data, cfg.loss.kind == "cosine_bce", global_batch // windows)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size // windows, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
@@ -84,9 +101,12 @@ def main() -> None:
     # Model and optimizer
     model = build_model(cfg, stack_frames, device)
     opt = cfg.optimizer
+    optimizer: torch.optim.Optimizer
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
     )
+    if opt.muon:
+        optimizer = Muon(model.parameters(), opt.lr, opt.betas, opt.weight_decay)
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
     print0(f"SyncNet: {count_parameters(model)}")
 
@@ -126,13 +146,26 @@ def main() -> None:
         for micro_step in range(1, accumulation + 1):
             batch = to_device(next(stream), device)
             ddp.require_backward_grad_sync = micro_step == accumulation
-            with autocast:
-                frames = stack_frames(batch)  # [B, F x C, H, W]
-                visual, audio = ddp(frames, batch["mels"].flatten(0, 1))  # [B, width] each
-            if cfg.loss.kind == "contrastive":
-                loss = contrastive(visual, audio, windows, cfg.loss)
+            rng = SampleRNG(batch["seed"], device)
+            if cfg.temporal:
+                if cfg.data.augment:
+                    mouths, mels = augment_stretches(batch, cfg, rng)
+                else:
+                    mouths = crop_mouths(batch["faces"] / 255, cfg.model.temporal)
+                    mels = batch["mels"]
+                with autocast:
+                    visual, audio = ddp(mouths, mels)  # [clips, positions, width] each
+                loss = stretch_loss(visual, audio, visual.shape[1] - windows + 1, cfg.loss)
             else:
-                loss = cosine_bce(visual, audio, batch["in_sync"].flatten())
+                if cfg.data.augment:
+                    batch = augment_windows(batch, rng)
+                with autocast:
+                    frames = stack_frames(batch)  # [B, F x C, H, W]
+                    visual, audio = ddp(frames, batch["mels"].flatten(0, 1))  # [B, width] each
+                if cfg.loss.kind == "contrastive":
+                    loss = contrastive(visual, audio, windows, cfg.loss)
+                else:
+                    loss = cosine_bce(visual, audio, batch["in_sync"].flatten())
             scaler.scale(loss / accumulation).backward()
             log.add(loss=loss)
 
@@ -166,7 +199,7 @@ def main() -> None:
 def validate(
     model: nn.Module,
     stack_frames: FrameStacker,
-    val_set: ValWindows,
+    val_set: FileDataset,
     cfg: SyncNetConfig,
     device: torch.device,
     samples: Path | None = None,
@@ -176,7 +209,7 @@ def validate(
     model.eval()
     cosines = {}
     for index, clip in validation_items(val_set, cfg.data, device):
-        visual, audio = model(stack_frames(as_batch(clip)), clip["mels"])
+        visual, audio = embed_windows(model, stack_frames, as_batch(clip))
         cosines[index] = visual.cpu().numpy() @ audio.cpu().numpy().T  # [video, audio]
     model.train()
 

@@ -21,13 +21,14 @@ GPU_ENV = os.environ | {"PYTHONPATH": str(ROOT)}
 ENV = GPU_ENV | forked.ONE_CPU  # exact comparisons need a CPU; a GPU test passes env=GPU_ENV
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 CPU = torch.device("cpu")
+RESIDUAL = ROOT / "tests/residual_syncnet.yaml"
 TIMEOUT = 300
 STEPS = 40
 SAVE_STEPS = 4
 
 # On top of each script's demo config.
 TINY = {
-    "syncnet": "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16",
+    "syncnet": "data.batch_size=32 data.windows_per_clip=8 optimizer.muon=true",
     "codec": """data.batch_size=2 data.val_seconds=0.5 model.filters=4 model.bandwidths=[1.2,2.4]
         quantizer.start_step=6 quantizer.decay=0.9 quantizer.dead_below=0.3
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4
@@ -114,13 +115,17 @@ def assert_same_state(a, b, step):
 
 class Trainer:
     def __init__(self, name, root):
-        self.name, self.root, self.data = name, root, root / "data" / "demo" / name
-        write_demo_data(name, self.data, 8)
+        """`name` is a script's, or "residual" for train_syncnet.py with LatentSync's model."""
+        self.name = "syncnet" if name == "residual" else name
+        self.config = RESIDUAL if name == "residual" else ROOT / f"configs/{name}/demo.yaml"
+        self.tiny = TINY.get(name, "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16")
+        self.root, self.data = root, root / "data" / "demo" / self.name
+        write_demo_data(self.name, self.data, 8)
 
     def arguments(self, folder, *overrides):
         return [
             ROOT / f"train_{self.name}.py",
-            f"--config_path={ROOT}/configs/{self.name}/demo.yaml",
+            f"--config_path={self.config}",
             f"data.train_output_dir={folder}",
             f"run.max_train_steps={STEPS}",
             f"run.validation_steps={STEPS}",
@@ -128,7 +133,7 @@ class Trainer:
             f"ckpt.save_ckpt_steps={SAVE_STEPS}",
             "ckpt.keep_last=100",
             "data.num_workers=0",
-            *TINY[self.name].split(),
+            *self.tiny.split(),
             *overrides,
         ]
 

@@ -1,27 +1,24 @@
 # Generated cartoon faces: `make demo`.
 model:
-  audio_encoder:  # 1 x 80 x 16
-    in_channels: 1
-    block_out_channels: [8, 16, 32, 64]
-    downsample_factors: [[3, 1], 2, [3, 2], 3]
-    norm_groups: 4
-    out_norm_groups: 4
-  visual_encoder:  # 15 x 16 x 32
-    in_channels: 15
-    block_out_channels: [8, 16, 32, 64]
-    downsample_factors: [[1, 2], 2, 2, 3]
-    norm_groups: 4
-    out_norm_groups: 4
+  architecture: temporal
+  temporal:
+    mouth_height: 16
+    mouth_width: 24
+    channels: [8, 16]
+    frame_width: 32
+    width: 64
+    feature_width: 16
+loss:
+  logit_scale: 14
 data:
   train_data_dir: data/demo/syncnet/train
   val_data_dir: data/demo/syncnet/val
   train_output_dir: runs/syncnet-demo
-  num_frames: 5
-  resolution: 32
-  batch_size: 16
-  num_workers: 1
+  resolution: 48
+  batch_size: 48
+  num_workers: 0
 optimizer:
-  lr: 2.0e-3
+  lr: 3.0e-3
   warmup_steps: 10
   decay_steps: 600
 run:

@@ -1,29 +1,23 @@
-# A few hundred real clips on two CPU ranks.
+# The temporal scorer, on a few hundred real clips and two CPU ranks.
 model:
-  audio_encoder:  # 1 x 80 x 52
-    in_channels: 1
-    block_out_channels: [8, 16, 32, 64, 128, 128]
-    downsample_factors: [[2, 1], 2, 2, 2, 2, [2, 3]]
-    norm_groups: 4
-    out_norm_groups: 4
-  visual_encoder:  # 48 x 32 x 64
-    in_channels: 48
-    block_out_channels: [16, 32, 64, 128, 128, 128]
-    downsample_factors: [[1, 2], 2, 2, 2, 2, 2]
-    norm_groups: 4
-    out_norm_groups: 4
+  architecture: temporal
+loss:
+  logit_scale: 14
 data:
   train_data_dir: data/faces/train
   val_data_dir: data/faces/val
   train_output_dir: runs/syncnet-small
-  resolution: 64
-  batch_size: 16
-  windows_per_clip: 8
-  num_workers: 1
+  resolution: 72
+  batch_size: 52  # 4 stretches of 13 windows
+  num_workers: 0  # a set this small is decoded once, and then kept
 optimizer:
-  lr: 1.0e-3
+  muon: true
+  lr: 4.0e-3
+  beta2: 0.98
+  weight_decay: 0.05
   warmup_steps: 50
   decay_steps: 4000
+  final_lr_ratio: 0
 run:
   max_train_steps: 4000
   validation_steps: 500

@@ -43,7 +43,11 @@ class FileDataset(Dataset[Item]):
 
     captions: Sequence[str] = ()
 
-    def __init__(self, paths: list[str], min_length: int = 1) -> None:
+    def __init__(
+        self, paths: list[str], min_length: int = 1, weights: np.ndarray | None = None
+    ) -> None:
+        """Files are drawn in proportion to `weights`, or else equally often."""
+        self.shares = None if weights is None else np.cumsum(weights) / weights.sum()
         # One array, as forked workers would each copy a list of a million strings.
         self.paths = np.array([os.fsencode(path) for path in paths])
         self.repeats = -(-min_length // len(paths))  # a small set still fills a global batch
@@ -70,6 +74,13 @@ class FileDataset(Dataset[Item]):
     def __len__(self) -> int:
         return len(self.paths) * self.repeats
 
+    def draw(self, slot: int, rng: np.random.Generator) -> int:
+        """The file in one of an epoch's slots. Each slot is an equal slice of the weights."""
+        if self.shares is None:
+            return slot % len(self.paths)
+        quantile = (slot % len(self.paths) + rng.random()) / len(self.paths)
+        return int(np.searchsorted(self.shares[:-1], quantile))
+
     def try_load(self, index: int, rng: np.random.Generator) -> Item | None:
         try:
             return self.load(index, rng)
@@ -91,7 +102,7 @@ class FileDataset(Dataset[Item]):
         index, seed = key
         rng = np.random.default_rng(seed)
         for skipped in range(MAX_TRIES):
-            if item := self.try_load(index % len(self.paths), rng):
+            if item := self.try_load(self.draw(index, rng), rng):
                 return item | {"seed": torch.tensor(seed), "skipped_files": torch.tensor(skipped)}
             index = int(rng.integers(len(self.paths)))
         raise UserError(f"{MAX_TRIES} training files in a row could not be read")

@@ -1,9 +1,12 @@
 """Which files a run trains on, and which it validates on."""
 
+import collections
 import contextlib
 import functools
 import os
 from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from ..distributed import print0
 from ..errors import require
@@ -78,3 +81,12 @@ def list_split(cfg: DataConfig, split: str, suffixes: Collection[str]) -> list[s
     if split == "val" or not (cfg.val_data_dir or cfg.val_fileslist):
         return paths
     return [paths[index] for index in not_in_validation(paths, _listed(cfg, "val", suffixes))]
+
+
+def folder_weights(paths: Sequence[str], balance: float | None) -> np.ndarray | None:
+    """At 0 every file weighs the same, and at 1 every folder does."""
+    if not balance:
+        return None
+    folders = [os.path.dirname(path) for path in paths]
+    sizes = collections.Counter(folders)
+    return np.array([sizes[folder] for folder in folders]) ** -float(balance)

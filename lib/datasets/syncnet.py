@@ -15,7 +15,7 @@ from ..media.spectral import SYNC_HOP, sync_mel
 from ..schemas.syncnet import MELS_PER_SECOND, MIN_NEGATIVE_GAP, SyncDataConfig
 from .base import FileDataset, Item, validation_files
 from .latent_cache import LatentCache
-from .splits import list_split
+from .splits import folder_weights, list_split
 
 CACHE_BLOCK = 64  # frames
 VAL_WINDOWS = 64  # of one clip, at most
@@ -46,6 +46,12 @@ def spaced_choice(rng: np.random.Generator, positions: int, count: int) -> np.nd
     return np.sort(rng.choice(positions - slack[-1], count, replace=False)) + slack
 
 
+def val_starts(positions: int, rng: np.random.Generator) -> np.ndarray:
+    """Where a validation clip's windows start, a frame apart."""
+    count = min(VAL_WINDOWS, positions)
+    return rng.integers(positions - count + 1) + np.arange(count)
+
+
 class _Clips(FileDataset):
     """An item is
     frames   uint8 [frames, height, width, 3], each needed frame once; from the cache, `latents`
@@ -57,7 +63,9 @@ class _Clips(FileDataset):
         self.cfg = cfg
         self.cache: LatentCache | None = None
         self.entries = np.array([], "S")  # each file's name in the cache
-        super().__init__(list_split(cfg, split, media.VIDEO_SUFFIXES), min_length)
+        paths = list_split(cfg, split, media.VIDEO_SUFFIXES)
+        weights = folder_weights(paths, cfg.balance) if split == "train" else None
+        super().__init__(paths, min_length, weights)
 
     def count_starts(self, path: str, windows: int) -> int:
         frames = media.count_frames(path, self.cfg.video_fps)
@@ -131,15 +139,11 @@ class ValWindows(_Clips):
         super().__init__(cfg, "val")
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        positions = self.count_starts(self.path(index), 2)
-        count = min(VAL_WINDOWS, positions)
-        starts = rng.integers(positions - count + 1) + np.arange(count)
-        return self.read(index, starts, starts, count + self.cfg.num_frames - 1)
+        starts = val_starts(self.count_starts(self.path(index), 2), rng)
+        return self.read(index, starts, starts, len(starts) + self.cfg.num_frames - 1)
 
 
-def use_cache(
-    train_set: TrainWindows, val_set: ValWindows, encode: Callable[[Tensor], Tensor], vae: Any
-) -> None:
+def use_cache(train_set: Any, val_set: Any, encode: Callable[[Tensor], Tensor], vae: Any) -> None:
     """Encodes each clip once, and has both sets read the latents. A collective.
 
     `vae` is what identifies the encoder.

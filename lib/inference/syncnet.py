@@ -18,9 +18,11 @@ from ..faces.alignment import CROP_SIZE, face_clips
 from ..faces.curation import SILENCE
 from ..faces.download import LANDMARKER, model_path
 from ..faces.tracking import FPS
-from ..media.spectral import SYNC_HOP, sync_mel
+from ..media.spectral import SAMPLES_PER_FRAME, SYNC_HOP, frame_mels, sync_mel
+from ..media.tensors import to_grey
 from ..models.saved import SavedModel
 from ..models.syncnet.formats import load_syncnet
+from ..models.syncnet.inputs import embed_windows
 from ..models.syncnet.losses import MAX_OFFSET, cosine_bce
 from ..schemas.syncnet import MELS_PER_SECOND, SyncNetConfig
 from .sync_report import OFFSETS, ScoredClip, main_curve, report
@@ -65,7 +67,7 @@ class Scorer:
         self.offsets = OFFSETS * FPS / self.cfg.data.video_fps  # in frames at 25 fps
 
     def loss(self, frames: Tensor, wave: Tensor) -> Tensor:
-        """Minus the mean log cosine of all windows, differentiable in the frames.
+        """Low when every window is in sync with its audio, and differentiable in the frames.
 
         `frames` are aligned faces [B, T, 3, H, W] in 0 to 1, and `wave` is 16 kHz [B, samples].
         """
@@ -86,15 +88,25 @@ class Scorer:
         images = frames.to(self.device).float().flatten(0, 1)
         images = F.interpolate(images, data.resolution, mode="area")
         pixels = 255 * images.permute(0, 2, 3, 1).unflatten(0, (batch_size, length))
+        wave = F.pad(wave.to(self.device).float(), (0, 4 * per_frame))
+        if self.cfg.temporal:
+            visual, audio = self._embed_stretches(pixels, wave[:, : length * per_frame])
+            return 1 - (visual * audio).sum(1).mean()  # its cosines can be negative
+
         windows = torch.arange(length, device=self.device).unfold(0, data.num_frames, 1)
         batch = {"frames": visible_part(pixels, data), "windows": windows[None]}
-
-        mel = sync_mel(F.pad(wave.to(self.device).float(), (0, 4 * per_frame)))
+        mel = sync_mel(wave)
         starts = MELS_PER_SECOND * windows[:, :1] // data.video_fps
         mels = mel[..., starts + torch.arange(data.mel_length, device=self.device)]
         mels = mels.transpose(1, 2).flatten(0, 1)[:, None]  # [B x windows, 1, 80, mel_length]
         visual, audio = self.model(self.stack_frames(batch), mels)
         return cosine_bce(visual, audio, torch.ones_like(visual[:, 0], dtype=torch.bool))
+
+    def _embed_stretches(self, pixels: Tensor, wave: Tensor) -> tuple[Tensor, Tensor]:
+        """The temporal scorer's vectors, from [B, T, H, W, 3] in 0 to 255 and [B, samples]."""
+        mels = frame_mels(wave.to(self.device), self.cfg.model.temporal.mel_bands)
+        batch = {"faces": to_grey(pixels.to(self.device))[:, :, None], "mels": mels}
+        return embed_windows(self.model, self.stack_frames, batch)
 
     def score(
         self, video: Path | str, cropped: bool = False, audio: Path | str | None = None
@@ -116,6 +128,10 @@ class Scorer:
     ) -> tuple[Tensor, Tensor]:
         """Unit vectors for every window of the frames, and for the audio's windows at `starts`."""
         data = self.cfg.data
+        if self.cfg.temporal:
+            length = (len(starts) + data.num_frames - 1) * SAMPLES_PER_FRAME
+            wave = torch.from_numpy(audio.read(int(starts[0]) * SAMPLES_PER_FRAME, length))
+            return self._embed_stretches(torch.from_numpy(np.stack(frames))[None], wave[None])
         pixels = torch.from_numpy(np.stack([visible_part(frame, data) for frame in frames]))
         windows = torch.arange(len(frames), device=self.device).unfold(0, data.num_frames, 1)
         batch = {"frames": pixels[None].to(self.device), "windows": windows[None]}

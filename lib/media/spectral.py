@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SYNC_HOP = 200
+SAMPLES_PER_FRAME = 640  # of 16 kHz audio, in a frame of 25 fps video
+MELS_PER_FRAME = 4
+MEL_OVERHANG = 2  # the audio of n frames holds 4n - 2 whole mel frames
 
 
 class MelSettings(Protocol):
@@ -54,6 +57,15 @@ def sync_mel(wave: Tensor) -> Tensor:
     mel = mel_filters(16000, 800, 80, 55, 7600, "slaney", wave.device) @ magnitudes
     decibels = 20 * mel.clamp(min=1e-5).log10() - 20
     return (8 * (decibels + 100) / 100 - 4).clamp(-4, 4)
+
+
+def frame_mels(wave: Tensor, bands: int) -> Tensor:
+    """The temporal scorer's mel power: 16 kHz [..., 640 n] to [..., 4n - 2, bands]."""
+    hop = SAMPLES_PER_FRAME // MELS_PER_FRAME
+    n_fft = (MEL_OVERHANG + 1) * hop
+    spectrum = stft(wave, n_fft, hop)
+    power = spectrum.real.square() + spectrum.imag.square()
+    return (mel_filters(16000, n_fft, bands, 60, 7600, "htk", wave.device) @ power).mT
 
 
 def filters_for(cfg: MelSettings, device: torch.device) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
-from .common import CheckpointConfig, Config, DataConfig
+from .common import CheckpointConfig, Config, DataConfig, OptimizerConfig
 
 MELS_PER_SECOND = 80
 MIN_NEGATIVE_GAP = 2  # frames; audio one frame off is as good as in sync
+MAX_TEMPO = 1.27  # of augmentation
 
 
 def _is_factor(factor: Any) -> bool:
@@ -61,8 +62,24 @@ class EncoderConfig:
 
 
 @dataclass
+class TemporalConfig:
+    mouth_height: Annotated[Count, BOUND] = 24
+    mouth_width: Annotated[Count, BOUND] = 36
+    channels: Annotated[list[int], Rule(lambda n: n > 0 and n % 4 == 0, "multiples of 4")] = field(
+        default_factory=lambda: [16, 32, 64]  # each stage halves the image
+    )
+    frame_width: Count = 64
+    mel_bands: Count = 32
+    context_frames: Annotated[int, Rule(lambda count: count > 1, "2 or more")] = 6
+    width: Count = 128
+    depth: Natural = 1
+    feature_width: Count = 32
+
+
+@dataclass
 class SyncModelConfig:
-    architecture: Annotated[str, one_of("residual", "wav2lip")] = "residual"
+    architecture: Annotated[str, one_of("temporal", "residual", "wav2lip"), BOUND] = "residual"
+    temporal: TemporalConfig = field(default_factory=TemporalConfig)
     audio_encoder: EncoderConfig = field(default_factory=EncoderConfig)
     visual_encoder: EncoderConfig = field(default_factory=EncoderConfig)
     vae: str = "stabilityai/sd-vae-ft-mse"  # for data.latent_space
@@ -77,9 +94,16 @@ class SyncDataConfig(DataConfig):
     latent_cache_dir: Annotated[str, FREE] = ""  # empty: in the run folder
     video_fps: Annotated[Count, BOUND] = 25
     audio_sample_rate: Annotated[int, Rule(lambda rate: rate == 16000, "16000")] = 16000
-    windows_per_clip: Natural = 0  # 0: the most, up to 8, that divide batch_size
+    windows_per_clip: Natural = 0  # 0: the most that divide batch_size, up to 8 or temporal's 16
     span_frames: Count = 48  # one clip's windows start within this many frames
+    augment: bool | None = None  # unset: only for the temporal scorer
+    balance: float | None = None  # a clip's weight is its folder's size to the minus this
     audio_mel_cache_dir: Annotated[str, FREE] = ""  # LatentSync's; mels need no cache here
+
+    @property
+    def stretch_frames(self) -> int:
+        """Of the temporal scorer, whose windows are a frame apart."""
+        return self.num_frames + self.windows_per_clip - 1
 
     @property
     def mel_length(self) -> int:
@@ -94,6 +118,11 @@ class SyncLossConfig:
 
 
 @dataclass
+class SyncOptimizerConfig(OptimizerConfig):
+    muon: bool = False  # for weight matrices and kernels; it learns more in a short run
+
+
+@dataclass
 class SyncCheckpointConfig(CheckpointConfig):
     inference_ckpt_path: Annotated[str, FREE] = ""  # LatentSync's; not read in training
 
@@ -101,19 +130,45 @@ class SyncCheckpointConfig(CheckpointConfig):
 @dataclass
 class SyncNetConfig(Config):
     data: SyncDataConfig = field(default_factory=SyncDataConfig)
+    optimizer: SyncOptimizerConfig = field(default_factory=SyncOptimizerConfig)
     ckpt: SyncCheckpointConfig = field(default_factory=SyncCheckpointConfig)
     model: SyncModelConfig = field(default_factory=SyncModelConfig)
     loss: SyncLossConfig = field(default_factory=SyncLossConfig)
 
+    @property
+    def temporal(self) -> bool:
+        return self.model.architecture == "temporal"
+
+    def _check_temporal(self) -> None:
+        data = self.data
+        require(data.video_fps == 25, "the temporal scorer needs data.video_fps=25")
+        require(not data.latent_space, "the temporal scorer needs data.latent_space=false")
+        require(
+            data.windows_per_clip > MIN_NEGATIVE_GAP,
+            "the temporal scorer needs data.windows_per_clip (and data.batch_size) of 3 or more",
+        )
+        require(
+            self.model.temporal.context_frames <= data.num_frames,
+            "model.temporal.context_frames must be at most data.num_frames",
+        )
+
     def check(self) -> None:
         super().check()
         data = self.data
+        if data.augment is None:
+            data.augment = self.temporal
+        if data.balance is None:
+            data.balance = 0.7 if self.temporal else 0.0
+        require(0 <= data.balance <= 1, "data.balance must be from 0 to 1")
         if not data.windows_per_clip:
-            data.windows_per_clip = max(n for n in range(1, 9) if data.batch_size % n == 0)
+            most = 16 if self.temporal else 8
+            data.windows_per_clip = max(n for n in range(1, most + 1) if data.batch_size % n == 0)
         require(
             data.batch_size % data.windows_per_clip == 0,
             "data.batch_size counts windows, so data.windows_per_clip must divide it",
         )
+        if self.temporal:
+            return self._check_temporal()
         require(
             data.windows_per_clip > 1 or self.loss.kind != "contrastive",
             "the contrastive loss needs data.windows_per_clip (and data.batch_size) of 2 or more",

@@ -22,7 +22,9 @@ def edited(trainers, tmp_path):
 
     def copy(name, *changes, in_lib=None):
         shutil.copytree(jobs.ROOT / "lib", tmp_path / "lib")
-        script = shutil.copy(jobs.ROOT / f"train_{name}.py", tmp_path / "train_mine.py")
+        script = shutil.copy(
+            jobs.ROOT / f"train_{trainers(name).name}.py", tmp_path / "train_mine.py"
+        )
         target = tmp_path / in_lib if in_lib else script
         for old, new in zip(changes[::2], changes[1::2], strict=True):
             assert old in target.read_text()
@@ -52,7 +54,7 @@ def weights_at(tmp_path, *steps):
     ],
 )
 def test_another_optimizer_trains_skips_and_resumes(edited, tmp_path, optimizer):
-    train = edited("syncnet", ADAMW, optimizer)
+    train = edited("residual", ADAMW, optimizer)
     train("run.max_train_steps=2", "ckpt.save_ckpt_steps=1", fault=("nan", "2"))
     train("run.max_train_steps=3")
     first, skipped, third = weights_at(tmp_path, 1, 2, 3)
@@ -93,7 +95,7 @@ def test_a_learning_rate_for_each_group(edited, tmp_path):
         {"params": model.audio_encoder.parameters(), "lr": opt.lr / 100},
         {"params": model.visual_encoder.parameters()},
     ], opt.lr, fused=True)"""
-    edited("syncnet", ADAMW, groups)("run.max_train_steps=2", "ckpt.save_ckpt_steps=1")
+    edited("residual", ADAMW, groups)("run.max_train_steps=2", "ckpt.save_ckpt_steps=1")
     before, after = weights_at(tmp_path, 1, 2)
     audio, visual = (
         (after[name] - before[name]).abs().max()
@@ -140,7 +142,7 @@ def build_model(""",
     [
         pytest.param(name, layer, marks=pytest.mark.xdist_group(name))
         for name, layer in [
-            ("syncnet", "model.visual_encoder.conv_in"),
+            ("syncnet", "model.visual_encoder.project"),
             ("codec", "model.decoder.layers[0]"),
             ("autoencoder", "model.vae.decoder.conv_in"),
             ("dit", "model.final_layer"),

@@ -31,22 +31,27 @@ def train_on_faces(trainer, folder, shuffle):
     return folder / "run"
 
 
+@pytest.fixture(scope="module", params=["syncnet", "residual"])
+def trainer(request, trainers):
+    return trainers(request.param)
+
+
 @pytest.fixture(scope="module")
-def learned(trainers, tmp_path_factory):
-    return train_on_faces(trainers("syncnet"), tmp_path_factory.mktemp("learned"), shuffle=False)
+def learned(trainer, tmp_path_factory):
+    return train_on_faces(trainer, tmp_path_factory.mktemp("learned"), shuffle=False)
 
 
-def test_it_learns_sync_and_stays_at_chance_with_audio_shuffled(trainers, learned, tmp_path):
+def test_it_learns_sync_and_stays_at_chance_with_audio_shuffled(trainer, learned, tmp_path):
     real = jobs.metrics(learned)[-1]
     assert real["val/accuracy"] > 0.75 and real["val/auc"] > 0.9
-    control = jobs.metrics(train_on_faces(trainers("syncnet"), tmp_path, shuffle=True))[-1]
+    control = jobs.metrics(train_on_faces(trainer, tmp_path, shuffle=True))[-1]
     assert abs(control["val/accuracy"] - 0.5) < 0.06 and abs(control["val/auc"] - 0.5) < 0.08
 
 
-def test_a_model_that_knows_sync_does_well_by_the_original_loss(trainers, learned, tmp_path):
+def test_a_model_that_knows_sync_does_well_by_the_original_loss(trainer, learned, tmp_path):
     """From a random start that loss stays at 0.69 for long, as it would with wrong labels."""
     settings = f"ckpt.init_from={learned}/export", "loss.kind=cosine_bce", "run.max_train_steps=10"
-    trainers("syncnet").train(tmp_path, *settings, "data.batch_size=16")
+    trainer.train(tmp_path, *settings, "data.batch_size=16", "data.augment=false")
     assert np.mean(jobs.metrics(tmp_path, "train/loss")) < 0.55
 
 
@@ -76,7 +81,7 @@ def test_a_raw_video_scores_as_its_prepared_clip_does(shared, learned, tmp_path)
 
 
 def test_a_window_is_the_same_as_cut_from_the_whole_clip(trainers):
-    cfg = config("demo", f"data.train_data_dir={trainers('syncnet').data}/train")
+    cfg = config("residual", f"data.train_data_dir={trainers('residual').data}/train")
     dataset = TrainWindows(cfg.data, False, 1)
     item, path = dataset[0, 5], dataset.path(0)
     stacked = FrameStacker(cfg, torch.device("cpu"))(as_batch(item))
@@ -91,14 +96,16 @@ def test_a_window_is_the_same_as_cut_from_the_whole_clip(trainers):
 
 
 def test_wav2lip_with_the_original_loss_on_two_ranks(trainers, tmp_path):
-    overrides = "model.architecture=wav2lip data.resolution=96 loss.kind=cosine_bce"
+    overrides = (
+        "model.architecture=wav2lip data.resolution=96 data.augment=true loss.kind=cosine_bce"
+    )
     short = "run.max_train_steps=2 run.validation_steps=1 data.num_val_samples=1"
-    trainers("syncnet").train(tmp_path, *overrides.split(), *short.split(), ranks=2)
+    trainers("residual").train(tmp_path, *overrides.split(), *short.split(), ranks=2)
     assert np.isfinite(jobs.metrics(tmp_path, "val/loss")).tolist() == [True, True]
 
 
 def test_a_latentsync_config_and_checkpoint_work_unchanged(shared, trainers, tmp_path):
-    folder, data = shared / "reference/syncnet", trainers("syncnet").data
+    folder, data = shared / "reference/syncnet", trainers("residual").data
     source = next(folder.glob("*.pt"))
     step = torch.load(source)["global_step"] + 1
     jobs.python(
@@ -139,7 +146,7 @@ def test_in_latent_space_each_clip_is_encoded_once(trainers, tmp_path):
     ).save_pretrained(tmp_path / "vae")
     latent = "data.latent_space=true", f"model.vae={tmp_path}/vae"
     settings = *latent, "model.visual_encoder.in_channels=20", "run.max_train_steps=2"
-    trainer, run = trainers("syncnet"), tmp_path / "run"
+    trainer, run = trainers("residual"), tmp_path / "run"
     trainer.train(run, *settings)
     cached = {path: path.stat().st_mtime_ns for path in run.glob("cache/*/*")}
     trainer.train(run, *settings, "run.max_train_steps=3")

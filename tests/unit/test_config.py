@@ -19,7 +19,7 @@ SCHEMAS = {
     "dit": DiTConfig,
     "avatar": AvatarConfig,
 }
-DEMO = ROOT / "configs/syncnet/demo.yaml"
+DEMO = ROOT / "tests/residual_syncnet.yaml"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda p: p.name)

@@ -14,7 +14,8 @@ from tests import jobs
 
 
 def config(name, *overrides):
-    return read_config(SyncNetConfig, jobs.ROOT / f"configs/syncnet/{name}.yaml", overrides)
+    path = jobs.RESIDUAL if name == "residual" else jobs.ROOT / f"configs/syncnet/{name}.yaml"
+    return read_config(SyncNetConfig, path, overrides)
 
 
 def test_losses_match_slow_versions():
@@ -57,12 +58,12 @@ def test_windows_of_a_clip_are_never_neighbours():
 
 def test_an_encoder_that_does_not_reach_one_by_one_is_refused():
     with pytest.raises(UserError, match=r"visual_encoder reduces .* to \(64, 3, 3\), not 1x1"):
-        build_syncnet(config("demo"), (15, 32, 64))
+        build_syncnet(config("residual"), (15, 32, 64))
 
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("pixel_16", (48, 128, 256)), ("latent_16", (64, 32, 32)), ("small", (48, 32, 64))],
+    [("pixel_16", (48, 128, 256)), ("latent_16", (64, 32, 32)), ("small_residual", (48, 32, 64))],
 )
 def test_shipped_encoders_fit_their_data(name, shape):
     with torch.device("meta"):
@@ -81,7 +82,7 @@ def test_latent_space_is_the_vaes_scaled_mean(tmp_path):
         block_out_channels=[32, 32],
     )
     vae.save_pretrained(tmp_path)
-    cfg = config("demo", "data.latent_space=true", f"model.vae={tmp_path}")
+    cfg = config("residual", "data.latent_space=true", f"model.vae={tmp_path}")
     stack, frames = FrameStacker(cfg, torch.device("cpu")), torch.randint(256, (6, 32, 32, 3))
     stacked = stack({"frames": frames[None].byte(), "windows": torch.arange(1, 6)[None, None]})
     latents = vae.encode(frames[1:].permute(0, 3, 1, 2) / 127.5 - 1).latent_dist.mean

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config import to_yaml
+from ...media.spectral import MELS_PER_FRAME
 from ...schemas.syncnet import SyncNetConfig
 from ..pretrained import portable
 from ..saved import SavedModel, check_frozen_models, probe, reproduces, restore, write_export
@@ -20,6 +21,13 @@ def _probed(
 ) -> tuple[Tensor, Tensor]:
     frames = torch.rand(1, *stack_frames.shape, generator=generator)
     mels = torch.rand(1, 1, 80, cfg.data.mel_length, generator=generator)
+    if cfg.temporal:
+        sizes = cfg.model.temporal
+        length = cfg.data.num_frames
+        frames = torch.rand(
+            1, length, 1, sizes.mouth_height, sizes.mouth_width, generator=generator
+        )
+        mels = torch.rand(1, MELS_PER_FRAME * length, sizes.mel_bands, generator=generator)
     return model(frames.to(stack_frames.device), mels.to(stack_frames.device))
 
 

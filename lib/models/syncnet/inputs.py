@@ -2,10 +2,11 @@
 
 import torch
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...schemas.syncnet import SyncNetConfig
 from ..pretrained import load_vae, model_manifest, revision, vae_stride
+from .temporal import TemporalSyncNet, crop_mouths, window_vectors
 
 VAE_CHUNK = 64  # frames encoded at once
 
@@ -50,3 +51,16 @@ class FrameStacker:
         if not self.channels_last:
             stacked = stacked.contiguous()
         return stacked.div(127.5).sub_(1) if self.vae is None else stacked
+
+
+def embed_windows(
+    model: nn.Module, stack_frames: FrameStacker, batch: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Unit vectors [windows, width] of a batch's video and of its audio, for any architecture."""
+    if not isinstance(model, TemporalSyncNet):
+        return model(stack_frames(batch), batch["mels"].flatten(0, 1))
+    visual, audio = model(crop_mouths(batch["faces"] / 255, model.cfg), batch["mels"])
+    return (
+        window_vectors(visual, model.positions).flatten(0, 1),
+        window_vectors(audio, model.positions).flatten(0, 1),
+    )

@@ -1,4 +1,4 @@
-"""Lip-sync losses and scores. Embeddings are fp32 unit vectors with cosines in [0, 1]."""
+"""Lip-sync losses and scores. Embeddings are fp32 unit vectors."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +11,11 @@ from torch import Tensor
 
 from ...plotting import chart
 from ...schemas.syncnet import MIN_NEGATIVE_GAP, SyncLossConfig
+from .temporal import window_vectors
 
 MAX_OFFSET = 15  # frames either way
+SHORT_POSITIONS = 3
+TRUE_SHARE = 0.6  # above a half, because true pairs score lower on new faces and false ones do not
 
 
 def _bce(cosines: Tensor, in_sync: Tensor | bool) -> Tensor:
@@ -40,6 +43,38 @@ def contrastive(visual: Tensor, audio: Tensor, windows: int, cfg: SyncLossConfig
     return picking + cfg.bce_weight * (balance * _bce(cosines, same)).mean()
 
 
+def _logits(visual: Tensor, audio: Tensor, positions: int, scale: float) -> tuple[Tensor, Tensor]:
+    """[B, windows, windows], zero at a cosine of 0.5; and how many frames each pair is off."""
+    cosines = window_vectors(visual, positions) @ window_vectors(audio, positions).mT
+    starts = torch.arange(cosines.shape[1], device=cosines.device)
+    return scale * (cosines - 0.5), (starts[:, None] - starts).abs()
+
+
+def _info_nce(logits: Tensor, gaps: Tensor) -> Tensor:
+    logits = logits.masked_fill(gaps == 1, -torch.inf)  # as good as in sync
+    return -(logits.log_softmax(1) + logits.log_softmax(2)).diagonal(0, 1, 2).mean() / 2
+
+
+def _balanced_bce(logits: Tensor, gaps: Tensor) -> Tensor:
+    negatives = gaps > 1
+    true_loss = F.softplus(-logits.diagonal(0, 1, 2)).mean()
+    false_loss = (F.softplus(logits).mean(0) * negatives).sum() / negatives.sum()
+    return 2 * (TRUE_SHARE * true_loss + (1 - TRUE_SHARE) * false_loss)
+
+
+def stretch_loss(visual: Tensor, audio: Tensor, positions: int, cfg: SyncLossConfig) -> Tensor:
+    """The temporal scorer's: within a stretch, every other shift is a negative.
+
+    It takes features [B, T, width], of which a window holds `positions`.
+    """
+    whole = _logits(visual, audio, positions, cfg.logit_scale)
+    if cfg.kind == "cosine_bce":
+        return _balanced_bce(*whole)
+    # Short windows must match too, or one clear syllable would carry a whole window.
+    short = _logits(visual, audio, min(SHORT_POSITIONS, positions), cfg.logit_scale)
+    return _info_nce(*whole) + cfg.bce_weight * _balanced_bce(*whole) + _info_nce(*short)
+
+
 def offset_curve(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From one clip's [video, audio] cosines: offsets (positive: audio is late) and means."""
     reach = min(MAX_OFFSET, len(cosines) // 2)
@@ -62,7 +97,7 @@ def sync_metrics(clips: list[np.ndarray]) -> dict[str, float]:
         true = cosines.diagonal().copy()
         false = np.sort(cosines[np.abs(starts[:, None] - starts) >= MIN_NEGATIVE_GAP])
         true_loss = _bce(torch.tensor(true), True)
-        false_loss = _bce(torch.tensor(false), False)
+        false_loss = _bce(torch.tensor(false).clamp(min=0), False)
         losses.append((true_loss.mean() + false_loss.mean()).item() / 2)
         accuracies.append(((true > 0.5).mean() + (false <= 0.5).mean()) / 2)
         beaten = np.searchsorted(false, true, "left") + np.searchsorted(false, true, "right")

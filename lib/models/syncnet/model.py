@@ -1,4 +1,4 @@
-"""The lip-sync scorers. Parameter names are LatentSync's and Wav2Lip's."""
+"""LatentSync's and Wav2Lip's scorers, with their parameter names."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...errors import UserError, require
 from ...schemas.syncnet import EncoderConfig, SyncNetConfig
+from .temporal import TemporalSyncNet
 
 HEADS = 8
 
@@ -194,6 +195,8 @@ def _reached(name: str, encoder: nn.Module, shape: tuple[int, ...]) -> int:
 
 def build_syncnet(cfg: SyncNetConfig, frame_shape: tuple[int, int, int]) -> nn.Module:
     """Refuses encoders that do not turn their inputs into vectors of one length."""
+    if cfg.temporal:
+        return TemporalSyncNet(cfg.model.temporal, cfg.data.num_frames)
     model: nn.Module
     if cfg.model.architecture == "wav2lip":
         model = Wav2LipSyncNet(frame_shape[0])
