@@ -46,6 +46,7 @@ from lib.models.autoencoder.losses import kl_divergence, masked_mean
 from lib.models.autoencoder.model import MelAutoencoder, scaled
 from lib.models.autoencoder.vocoder import Vocoder
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
+from lib.models.saved import check_as_trained
 from lib.optim import FiniteGuard, schedule_lr
 from lib.plotting import plot_spectrograms
 from lib.schemas.autoencoder import AutoencoderConfig
@@ -79,6 +80,7 @@ def main() -> None:
     if cfg.run.validate_only:
         model = build_model(cfg, device)
         init_autoencoder(model, cfg)
+        check_as_trained(cfg, describe_autoencoder(model, []))
         return print_scores(validate(model, vocoder, val_set, cfg, device))
     train_set = TrainCrops(cfg, global_batch)
     scale_mels = fixed_mels(train_set)  # on which the latents' scale is measured
@@ -126,6 +128,7 @@ def main() -> None:
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         scores = validate(model, vocoder, val_set, cfg, device, samples)
         checkpoints.update_best(step, scores["val/l1"])
@@ -201,7 +204,7 @@ def main() -> None:
             log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
         stopping = stop.should_stop(checkpoints.failed)
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
-            checkpoints.save(step, describe_autoencoder(model, scale_mels).header())
+            checkpoints.save(step, lambda: describe_autoencoder(model, scale_mels))
         if stopping:
             break
         if validating:

@@ -48,7 +48,7 @@ from lib.models.avatar.model import Avatar, load_encoder
 from lib.models.avatar.rasterizer import choose_splatter
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
 from lib.models.pretrained import model_manifest
-from lib.models.saved import init_weights, read_saved
+from lib.models.saved import check_as_trained, init_weights, read_saved
 from lib.optim import FiniteGuard, schedule_lr
 from lib.schemas.avatar import AvatarConfig
 from lib.weights import load_weights, read_weights
@@ -84,6 +84,7 @@ def main() -> None:
         rig = saved_rig(saved := read_saved(cfg.ckpt.init_from))
         model = build_model(cfg, rig, device)
         init_weights(model, saved, cfg)
+        check_as_trained(cfg, describe_avatar(cfg, model))
         return print_scores(validate(model, lpips, splatter, open_heads(cfg, "val", rig), cfg))
     rig = build_rig(cfg)
     val_set = open_heads(cfg, "val", rig)
@@ -137,6 +138,7 @@ def main() -> None:
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         scores = validate(model, lpips, splatter, val_set, cfg, samples)
         checkpoints.update_best(step, -scores["val/psnr"])
@@ -223,7 +225,7 @@ def main() -> None:
             log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
         stopping = stop.should_stop(checkpoints.failed)
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
-            checkpoints.save(step, describe_avatar(cfg, model).header())
+            checkpoints.save(step, lambda: describe_avatar(cfg, model))
         if stopping:
             break
         if validating:

@@ -52,6 +52,7 @@ from lib.models.codec.losses import (
 )
 from lib.models.codec.model import Codec
 from lib.models.gan import compile_gan_losses
+from lib.models.saved import check_as_trained
 from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.plotting import plot_spectrograms
 from lib.schemas.codec import CodecConfig
@@ -82,6 +83,7 @@ def main() -> None:
     if cfg.run.validate_only:
         model = build_model(cfg, device)
         init_codec(model, cfg)
+        check_as_trained(cfg, describe_codec(cfg, model))
         return print_scores(validate(model.eval(), val_set, cfg, device))
     train_set = TrainSegments(cfg, global_batch)
     sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
@@ -137,6 +139,7 @@ def main() -> None:
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         scores = validate(ema, val_set, cfg, device, samples)
         checkpoints.update_best(step, scores[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
@@ -221,7 +224,7 @@ def main() -> None:
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
             if not quantizing:  # so that what is saved can code audio
                 ema.kmeans_init(kmeans_segments)
-            checkpoints.save(step, describe_codec(cfg, ema).header())
+            checkpoints.save(step, lambda: describe_codec(cfg, ema))
         if stopping:
             break
         if validating:

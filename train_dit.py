@@ -9,6 +9,7 @@ See docs/dit.md.
 """
 
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,6 +45,7 @@ from lib.models.dit.encoders import Encoders
 from lib.models.dit.formats import describe_dit, export_dit, init_stdit
 from lib.models.dit.sampling import sample_latents
 from lib.models.dit.stdit import STDiT
+from lib.models.saved import check_as_trained
 from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.schemas.dit import DiTConfig
 from lib.weights import full_state_dict
@@ -85,6 +87,7 @@ def main() -> None:
     if cfg.run.validate_only:
         model = build_model(cfg, encoders, device)
         init_stdit(model, cfg)
+        check_as_trained(cfg, describe_dit(cfg, model, encoders))
         with autocast:
             return print_scores(validate(model.eval(), encoders, diffusion, val_set, cfg))
     train_set = CaptionedClips(cfg, "train", global_batch, own_frames)
@@ -140,6 +143,7 @@ def main() -> None:
         return whole
 
     def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         whole = whole_ema()
         with autocast:
@@ -196,7 +200,7 @@ def main() -> None:
             log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
         stopping = stop.should_stop(checkpoints.failed)
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
-            checkpoints.save(step, describe_dit(cfg, whole_ema(), encoders).header())
+            checkpoints.save(step, partial(describe_dit, cfg, whole_ema(), encoders))
         if stopping:
             break
         if validating:

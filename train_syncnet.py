@@ -41,7 +41,7 @@ from lib.distributed import (
 )
 from lib.errors import run_main
 from lib.metrics import MetricsLog, print_scores
-from lib.models.saved import init_weights, read_saved
+from lib.models.saved import check_as_trained, init_weights, read_saved
 from lib.models.syncnet.augment import augment_stretches, augment_windows
 from lib.models.syncnet.formats import describe_syncnet, export_syncnet
 from lib.models.syncnet.inputs import FrameStacker, embed_windows
@@ -84,6 +84,7 @@ def main() -> None:
     if cfg.run.validate_only:
         model = build_model(cfg, stack_frames, device)
         init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+        check_as_trained(cfg, describe_syncnet(cfg, model, stack_frames))
         with autocast:
             return print_scores(validate(model, stack_frames, val_set, cfg, device))
     windows = cfg.data.windows_per_clip
@@ -126,6 +127,7 @@ def main() -> None:
     log = MetricsLog(cfg, start, global_batch, device)
 
     def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         with autocast:
             scores = validate(model, stack_frames, val_set, cfg, device, samples)
@@ -183,7 +185,7 @@ def main() -> None:
             log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
         stopping = stop.should_stop(checkpoints.failed)
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
-            checkpoints.save(step, describe_syncnet(cfg, model, stack_frames).header())
+            checkpoints.save(step, lambda: describe_syncnet(cfg, model, stack_frames))
         if stopping:
             break
         if validating:

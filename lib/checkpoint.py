@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .config import read_settings, to_yaml
+from .config import read_settings, to_yaml, walk
 from .distributed import gather, on_rank0, print0
 from .errors import BadFile, UserError, check_version, require
 from .experiment import VALIDATION_DATA, Experiment, check_bound_keys
 from .files import atomic_file, read_json, read_text
 from .manifest import Manifest
-from .metrics import is_validated, read_metrics
+from .metrics import REVALIDATE, is_validated, read_metrics
 from .optim import load_optimizer
 from .schemas.common import Config
 from .weights import full_state_dict, is_sharded, load_weights, read_file
 
 FORMAT_VERSION = 2
 ERRORS_FILE = "checkpoints/validation_errors.json"  # a checkpoint is saved before its validation
+ORIGINS = ("ckpt.resume_ckpt_path", "ckpt.init_from", "discriminator.init_from")
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -94,7 +95,7 @@ class Checkpoints:
         self.state = state
         self.folder = Path(cfg.data.train_output_dir)
         self.experiment = Experiment(cfg, global_batch, inputs)
-        self.origins = {key: getattr(cfg.ckpt, key) for key in ("init_from", "resume_ckpt_path")}
+        self.origins = {key: value for key, value, _ in walk(cfg) if key in ORIGINS}
         self.written: set[int] = set()  # only these are ever deleted
         self.errors: dict[int, float] = {}
         self.writer = ThreadPoolExecutor(1)  # Python waits for it at exit, after an error too
@@ -144,23 +145,22 @@ class Checkpoints:
         self.experiment.check_settings(saved)
         changed = self.experiment.check_inputs(saved, newest, data_too=True)
 
-        before = saved.get("origins") or self._origins_in_config()
-        anew = [
-            key
+        before = self._origins_in_config() | saved.get("origins", {})
+        anew = {
+            key: path
             for key, path in self.origins.items()
-            if path
-            and os.path.realpath(path) != os.path.realpath(before[key] or os.devnull)
-            and path != before[key]
-        ]
+            if path and os.path.abspath(path) != os.path.abspath(before[key] or os.devnull)
+        }
+        rolling_back = anew.pop("ckpt.resume_ckpt_path", "")
+        if saved["global_step"] < self.experiment.settings.get("discriminator.start_step", 0):
+            anew.pop("discriminator.init_from", "")  # it still applies
         require(
-            "init_from" not in anew,
-            f"the run in {self.folder} did not start from ckpt.init_from="
-            f"{self.origins['init_from']}. Leave that out, or set a new data.train_output_dir",
+            not anew,
+            f"the run in {self.folder} did not start from this {' or '.join(anew)}. "
+            "Leave that out, or set a new data.train_output_dir",
         )
-        self.origins["init_from"] = before["init_from"]
-        step = self._load_given() if anew else self._load(newest, saved)
-        if anew:
-            on_rank0(lambda: self._roll_back(step))
+        self.origins |= {k: before[k] for k in before if "init" in k and not self.origins[k]}
+        step = self._roll_back(Path(rolling_back)) if rolling_back else self._load(newest, saved)
         self.written = {n for n in saved.get("written", []) if n <= step}
         if VALIDATION_DATA not in changed:  # or the scores no longer compare
             self.errors = validation_errors(self.folder, saved | {"global_step": step})
@@ -170,30 +170,35 @@ class Checkpoints:
         """For a checkpoint that does not record them."""
         path = self.folder / "config.yaml"
         settings = read_settings(read_text(path)) if path.exists() else {}
-        return {key: settings.get(f"ckpt.{key}", now) for key, now in self.origins.items()}
+        return {key: settings.get(key, now) for key, now in self.origins.items()}
 
-    def _roll_back(self, step: int) -> None:
-        """Sets aside all that came after ckpt.resume_ckpt_path, and makes that the newest."""
-        given = Path(self.cfg.ckpt.resume_ckpt_path)
-        own = checkpoint_path(self.folder, step)
-        foreign = not (own.exists() and own.samefile(given))
-        later = [n for n in saved_steps(self.folder) if n > step or (n == step and foreign)]
+    def _roll_back(self, given: Path) -> int:
+        own = (checkpoint_path(self.folder, step) for step in saved_steps(self.folder))
+        require(
+            given.exists() and any(map(given.samefile, own)),
+            f"{self.folder} is in use, and ckpt.resume_ckpt_path is none of its checkpoints. "
+            "Leave that out, move the file into checkpoints/, or set a new data.train_output_dir",
+        )
+        step = self._load_given()
+        on_rank0(lambda: self._set_aside(step))
+        return step
+
+    def _set_aside(self, step: int) -> None:
+        """All that came after this step."""
+        if not (later := [n for n in saved_steps(self.folder) if n > step]):
+            return
         aside = self.folder / "rolled-back" / time.strftime("%Y-%m-%d-%H%M%S")
-        if later:
+        (aside / "checkpoints").mkdir(parents=True)
+        for name in ("config.yaml", "metrics.jsonl", ERRORS_FILE):
+            if (self.folder / name).exists():
+                shutil.copy(self.folder / name, aside / name)
+        if (self.folder / "export").exists():
             ignored = shutil.ignore_patterns("versions")
-            (aside / "checkpoints").mkdir(parents=True)
-            for name in ("config.yaml", "metrics.jsonl", ERRORS_FILE):
-                if (self.folder / name).exists():
-                    shutil.copy(self.folder / name, aside / name)
-            if (self.folder / "export").exists():
-                shutil.copytree(self.folder / "export", aside / "export", ignore=ignored)
-            print0(f"Rolling back to step {step}; what came after it is in {aside}")
-        with open(given, "rb") as source:
-            for n in later:
-                checkpoint_path(self.folder, n).rename(checkpoint_path(aside, n))
-            if foreign:
-                with atomic_file(own) as temporary, open(temporary, "wb") as target:
-                    shutil.copyfileobj(source, target)
+            shutil.copytree(self.folder / "export", aside / "export", ignore=ignored)
+            (self.folder / REVALIDATE).touch()
+        for n in later:
+            checkpoint_path(self.folder, n).rename(checkpoint_path(aside, n))
+        print0(f"Rolled back to step {step}; what came after it is in {aside}")
 
     def _load_given(self) -> int:
         path = Path(self.cfg.ckpt.resume_ckpt_path)
@@ -233,8 +238,11 @@ class Checkpoints:
         """Until the last save is on disk. A collective."""
         on_rank0(self.writing.result)
 
-    def save(self, step: int, inference: dict[str, Any] | None = None) -> None:
-        """Copies the state to the host, and writes it while training goes on. A collective."""
+    def save(self, step: int, describe: Callable[[], Any] | None = None) -> None:
+        """Copies the state to the host, and writes it while training goes on. A collective.
+
+        `describe` gives the SavedModel that lets the checkpoint load as an export does.
+        """
         self.wait()
         parts = {}
         for name, part in self.state.items():
@@ -252,10 +260,23 @@ class Checkpoints:
             "origins": self.origins,
             "errors": dict(self.errors),
             "written": sorted(self.written),
-            "inference": inference,
         }
         if dist.get_rank() == 0:
+            content["inference"] = self._described(describe)
             self.writing = self.writer.submit(self._write, content, step)
+
+    def _described(self, describe: Callable[[], Any] | None) -> dict[str, Any]:
+        header = {"config": to_yaml(self.cfg), "card": {}, "files": {}}
+        try:
+            saved = describe() if describe else None
+            return {name: getattr(saved, name, header[name]) for name in header}
+        except Exception as error:  # whatever an edit has broken, the step must be saved
+            print0(f"\nThe model could not be checked for the tools: {error!r}")
+            return (
+                header
+                if isinstance(error, torch.OutOfMemoryError)
+                else header | {"card": {"probe": []}}
+            )
 
     def _write(self, content: dict[str, Any], step: int) -> None:
         path = checkpoint_path(self.folder, step)
@@ -266,6 +287,13 @@ class Checkpoints:
             cause = error.__context__ or error  # torch hides a full disk behind its own error
             message = f"cannot save {path} ({cause}); earlier checkpoints are intact"
             raise UserError(message) from None
+        try:
+            read_file(path, verify=False)
+        except BadFile:
+            reason = (
+                "would not resume: `state` may hold only tensors, numbers, text, lists and dicts"
+            )
+            raise BadFile(path, reason) from None
         self._prune()
 
     def _prune(self) -> None:

@@ -54,6 +54,9 @@ class Experiment:
             if saved.get("experiment", {}).get(key, value) != value
             and key not in saved.get("inputs", {})  # known by content, so its folder may move
         ]
+        ours = {key for key, _, _ in walk(self.cfg)}
+        lost = (key for key in saved.get("experiment", {}) if key not in ours and " " not in key)
+        changes += [f"\n  {key}: set then, unknown to this script" for key in lost]
         require(
             not changes,
             f"{self.folder} holds another experiment:{''.join(changes)}\n"

@@ -15,17 +15,17 @@ import charset_normalizer
 
 from .errors import BadFile, UserError
 
-ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
-
 
 def read_text(path: Path | str) -> str:
     """As editors, Excel and PowerShell save it."""
-    match = charset_normalizer.from_path(
-        path, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise BadFile(path, "is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", str(match))
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")  # a detector can take it for cp1252
+    except UnicodeDecodeError:
+        match = charset_normalizer.from_path(path, cp_isolation=["utf_16", "cp1252"]).best()
+        text = re.sub(r"\r\n?", "\n", str(match)) if match else "\0"
+    if "\0" in text:
+        raise BadFile(path, "is not clearly UTF-8, UTF-16 or cp1252 text; save it as UTF-8")
+    return text
 
 
 def read_json(path: Path | str) -> Any:

@@ -23,6 +23,9 @@ from .files import atomic_file
 from .plotting import plot_metrics
 from .schemas.common import Config
 
+NOT_EXPORTED = "not_exported.txt"  # in a run folder: why export/ is not of the latest validation
+REVALIDATE = ".revalidate"  # likewise: export/ is of a step that was rolled back
+
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     rows = []
@@ -100,7 +103,8 @@ class MetricsLog:
         last = cfg.run.max_train_steps
         due = bool(rows) and (start % cfg.run.validation_steps == 0 or start == last)
         done = any(row["step"] == start and is_validated(row) for row in rows)
-        self.owes_validation = gather(due and not done)[0]  # the last job ended after its save
+        owed = due and not done  # the last job ended between its save and its validation
+        self.owes_validation = gather(owed or (self.folder / REVALIDATE).exists())[0]
         self.wandb = _start_wandb(cfg) if self.writes and cfg.run.wandb_project else None
         self.bar = tqdm(initial=start, total=last, disable=not self.writes, mininterval=1)
         self.profiler = self._start_profiler(cfg.run.profile_steps) if self.writes else None
@@ -186,6 +190,7 @@ class MetricsLog:
             rows = {row["step"]: row for row in read_metrics(self.path)}
             rows[step] = rows.get(step, {"step": step}) | _strict(scores)
             self._rewrite(list(rows.values()))
+            (self.folder / REVALIDATE).unlink(missing_ok=True)
             self._mirror(step, scores)
             shown = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
             self.bar.write(f"step {step}: {shown}")
@@ -201,5 +206,7 @@ class MetricsLog:
         if self.writes:
             self.board.close()
             best = f" Best step: {best_step}." if best_step else ""
+            if (self.folder / NOT_EXPORTED).exists():
+                best += f" Not exported: see {self.folder / NOT_EXPORTED}."
             chart = self.folder / "loss_charts" / "loss.png"
             print(f"At step {self.bar.n}.{best} Chart: {chart}  Results: {self.folder}")

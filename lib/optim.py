@@ -13,6 +13,8 @@ from .errors import BadFile, require
 from .schemas.common import OptimizerConfig
 from .weights import is_sharded, shard_like
 
+SCRIPT_SETTINGS = {"params", "lr", "initial_lr", "lr_scale", "betas", "weight_decay"}
+
 
 def lr_factor(step: int, cfg: OptimizerConfig) -> float:
     """Linear warm-up, then constant or cosine decay. Steps count from 1."""
@@ -65,6 +67,9 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], path: Path) -> N
         for index, state in saved["state"].items()
     }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    if not type(optimizer).__module__.startswith("torch."):  # Prodigy and others keep state here
+        for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            group |= {key: theirs[key] for key in theirs.keys() - SCRIPT_SETTINGS}
 
 
 class FiniteGuard:

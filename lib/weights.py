@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -93,8 +94,10 @@ def full_state_dict(tree: Any, device: torch.device | None) -> Any:
     """
     if isinstance(tree, dict):
         return {key: full_state_dict(value, device) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [full_state_dict(value, device) for value in tree]
+    if type(tree) in (list, tuple):
+        return type(tree)(full_state_dict(value, device) for value in tree)
+    if isinstance(tree, np.generic):  # a file that holds one is not loaded, as it could run code
+        return tree.item()
     if is_sharded(tree):
         tree = tree.full_tensor()
     if isinstance(tree, Tensor):

@@ -31,7 +31,7 @@ from lib.models.codec.model import Codec
 from lib.models.dit.encoders import Encoders
 from lib.models.dit.formats import describe_dit, export_dit, init_stdit
 from lib.models.dit.stdit import STDiT
-from lib.models.saved import EXPORT_CONFIG, SavedModel, init_weights, read_saved
+from lib.models.saved import EXPORT_CONFIG, SavedModel, check_as_trained, init_weights, read_saved
 from lib.models.syncnet.formats import describe_syncnet, export_syncnet
 from lib.models.syncnet.inputs import FrameStacker
 from lib.models.syncnet.model import build_syncnet
@@ -104,20 +104,23 @@ def main() -> None:
     parser.add_argument("--config_path", type=Path, help="of the model, for an original's weights")
     args = parser.parse_intermixed_args()
     require(args.config_path or not args.overrides, "key=value needs --config_path")
-    target = args.target
+    target = args.target.resolve()
     used = target.exists() and (target.is_file() or any(target.iterdir()))
     require(not used or (target / EXPORT_CONFIG).exists(), f"{target} exists and is not an export")
 
     source = choose_checkpoint(args.source, args.step)
     if args.config_path:
         settings = f"ckpt.init_from={source}", "data.train_output_dir=runs/converted"
-        saved = convert(read_any_config(args.config_path, [*args.overrides, *settings]))
+        cfg = read_any_config(args.config_path, [*args.overrides, *settings])
+        saved = convert(cfg)
+        check_as_trained(cfg, saved)
     else:
         saved = load(source).saved
-        saved.card = saved.card | {"kind": saved.kind}
+        saved.card |= {"kind": saved.kind, "final": True}
     if used:
         kind = read_saved(target).kind
         require(kind == saved.kind, f"{target} holds a model of train_{kind}.py; it is left alone")
+    target.mkdir(parents=True, exist_ok=True)
     EXPORTERS[saved.kind](target, saved, CPU)
     print(f"Exported {source} to {target}")
 

@@ -48,7 +48,7 @@ def _earlier(folder: Path, like: Autoencoder) -> Autoencoder:
 def _replaced_version_1(model: Autoencoder) -> Path | None:
     """The model that this one replaced, if its latents did not name it."""
     versions = versions_folder(model.saved)
-    if model.saved.source.parent == versions:  # the user has chosen
+    if model.saved.source.resolve().parent == versions:  # the user has chosen
         return None
     folders = (path.parent for path in versions.glob(f"[!.]*/{EXPORT_CONFIG}"))
     others = (folder for folder in folders if folder.name != model.fingerprint.hex())

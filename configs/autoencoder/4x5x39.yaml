@@ -18,7 +18,7 @@ data:
   train_output_dir: runs/autoencoder-4x5x39
   crop_frames: 624
   batch_size: 12
-  num_workers: 8
+  num_workers: 12
 optimizer:
   lr: 4.0e-5
 run:

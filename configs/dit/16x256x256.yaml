@@ -21,6 +21,7 @@ data:
   height: 256
   width: 256
   batch_size: 8
+  num_workers: 20  # to decode 1080p as fast as the VAE encodes it
   num_val_samples: 128
 optimizer:
   lr: 2.0e-5

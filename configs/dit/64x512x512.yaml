@@ -22,6 +22,7 @@ data:
   height: 512
   width: 512
   batch_size: 1
+  num_workers: 20  # to decode 1080p as fast as the VAE encodes it
   num_val_samples: 16
 optimizer:
   lr: 2.0e-5

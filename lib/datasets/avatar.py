@@ -15,6 +15,7 @@ from ..faces.geometry import CAMERA, MOUTH, project
 from ..faces.landmark_rig import fit_expressions, fit_rig, joints_for
 from ..faces.rig import Rig
 from ..files import read_json
+from ..manifest import Manifest
 from ..schemas.avatar import AvatarConfig
 from .base import FileDataset, Item, evenly_spaced
 from .splits import list_split, not_in_validation
@@ -82,6 +83,12 @@ class Heads(FileDataset):
 class TrackedHeads(Heads):
     def list_clips(self, split: str) -> list[str]:
         return list_split(self.cfg, split, {".npz"})
+
+    def manifest(self) -> Manifest:
+        tracks = self.paths.tolist()
+        manifest = Manifest(tracks + [os.path.splitext(track)[0] + b".mp4" for track in tracks])
+        manifest.count = len(tracks)
+        return manifest
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
         path = self.path(index)

@@ -71,6 +71,9 @@ class FileDataset(Dataset[Item]):
     def path(self, index: int) -> str:
         return os.fsdecode(self.paths[index])
 
+    def manifest(self) -> Manifest:
+        return Manifest(self.paths.tolist(), self.captions)
+
     def __len__(self) -> int:
         return len(self.paths) * self.repeats
 
@@ -120,8 +123,7 @@ def _collate(items: list[Item] | UserError) -> Item | UserError:
 
 def data_manifests(train_set: FileDataset, val_set: FileDataset) -> dict[str, Manifest]:
     """What a resumed run's data is held to."""
-    sets = {TRAINING_DATA: train_set, VALIDATION_DATA: val_set}
-    return {name: Manifest(data.paths.tolist(), data.captions) for name, data in sets.items()}
+    return {TRAINING_DATA: train_set.manifest(), VALIDATION_DATA: val_set.manifest()}
 
 
 class ResumableBatchSampler:

@@ -7,6 +7,7 @@ entry is never found, and one that is cut short is made again.
 import hashlib
 import itertools
 import os
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,8 +25,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tqdm import tqdm
 
 from .. import media
-from ..distributed import gather
-from ..errors import BadFile
+from ..distributed import gather, on_rank0
+from ..errors import BadFile, require
 from ..files import atomic_file
 from ..manifest import BYTES_READ, content_digest
 
@@ -73,6 +74,15 @@ def _in_step(work: Iterable[T]) -> Iterator[T]:
             met = time.monotonic()
     while any(gather(False)):
         pass
+
+
+def _check_shared(folder: Path) -> None:
+    """Each rank fills its part of the cache, and reads all of it."""
+    marker = folder / f".{gather(secrets.token_hex(8))[0]}"
+    on_rank0(lambda: marker.mkdir(parents=True))
+    shared = all(gather(marker.exists()))
+    on_rank0(marker.rmdir)
+    require(shared, f"all ranks must share the cache folder, {folder}")
 
 
 class _Blocks(IterableDataset):
@@ -131,6 +141,7 @@ class LatentCache:
 
         `encode` takes uint8 [frames, H, W, 3], and gives a latent for each frame.
         """
+        _check_shared(self.folder)
         own = _own_share(paths)
         with ThreadPoolExecutor(8) as pool:
             looked_up = dict(zip(own, _in_step(pool.map(self._look_up, own)), strict=True))

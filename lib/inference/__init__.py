@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 
-from ..errors import BadFile
-from ..models.saved import read_saved
+from ..errors import BadFile, require
+from ..models.saved import SavedModel, read_saved
 
 
 def load(path: Path | str, device: torch.device | str = "cpu", **options: Any) -> Any:
     """The model in an export, a run folder or a checkpoint."""
-    saved = read_saved(path)
+    require(torch.get_default_dtype() == torch.float32, "torch's default dtype must be float32")
     device = torch.device(device)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):  # building a model draws random weights
+        return _open(read_saved(path), device, options)
+
+
+def _open(saved: SavedModel, device: torch.device, options: dict[str, Any]) -> Any:
     if saved.kind == "syncnet":
         from .syncnet import Scorer
 
@@ -33,4 +39,6 @@ def load(path: Path | str, device: torch.device | str = "cpu", **options: Any) -
         from .avatar import Animator
 
         return Animator(saved, device, **options)
-    raise BadFile(path, "holds no Quintet model; tools.export with --config_path converts one")
+    raise BadFile(
+        saved.source, "holds no Quintet model; tools.export with --config_path converts one"
+    )

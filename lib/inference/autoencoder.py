@@ -70,6 +70,7 @@ class Autoencoder:
 
     def encode(self, wave: Tensor) -> Tensor:
         """[B, 1, samples] or [B, samples] at `sample_rate` to latents [B, C, height, steps]."""
+        wave = torch.as_tensor(wave)
         require(
             wave.dim() in (2, 3) and wave.numel() == len(wave) * wave.shape[-1] > 0,
             f"wave must be [B, 1, samples] or [B, samples], not {list(wave.shape)}",
@@ -85,6 +86,7 @@ class Autoencoder:
 
     def decode_mel(self, latents: Tensor) -> Tensor:
         """[B, C, height, steps] to log mels [B, bands, frames]."""
+        latents = torch.as_tensor(latents)
         require(
             latents.shape[1:-1] == self.latent_shape and latents.numel(),
             f"latents must be [B, {str(self.latent_shape)[1:-1]}, steps], not {[*latents.shape]}",

@@ -39,6 +39,7 @@ class AudioCodec:
 
     def encode(self, wave: Tensor, kbps: float | None = None) -> Tensor:
         """[B, channels, samples] at `sample_rate` to codes [B, codebooks, frames]."""
+        wave = torch.as_tensor(wave)
         require(
             wave.dim() == 3 and wave.shape[1] == self.channels and wave.numel(),
             f"wave must be [B, {self.channels}, samples], not {list(wave.shape)}",
@@ -48,6 +49,7 @@ class AudioCodec:
 
     def decode(self, codes: Tensor) -> Tensor:
         """[B, codebooks, frames] to [B, channels, samples], a whole number of frames long."""
+        codes = torch.as_tensor(codes)
         require(
             codes.dim() == 3 and codes.shape[1] <= self.cfg.codebooks and codes.numel(),
             f"codes must be [B, up to {self.cfg.codebooks}, frames], not {list(codes.shape)}",

@@ -22,6 +22,7 @@ from ..errors import BadFile, UserError, check_version, require
 from ..experiment import check_bound_keys
 from ..files import atomic_files, read_json, read_text
 from ..manifest import Manifest
+from ..metrics import NOT_EXPORTED
 from ..schemas.common import Config
 from ..weights import Weights, load_weights, read_file
 
@@ -34,6 +35,10 @@ JSON_FILES = ("config.json", "preprocessor_config.json", "encoder.json")
 VERSIONS = "versions"  # in an export: earlier models, which coded files may still need
 PROBE_VALUES = 256
 PROBE_TOLERANCE = 1e-3
+PROBE_KEYS = (  # the same weights give another probe where one of these differs
+    *("data.num_frames", "data.height", "data.width", "data.resolution", "data.photo_resolution"),
+    *("model.space_scale", "model.time_scale"),
+)
 # Version 0.1.0 recorded no kind. Each of these keys is in one script's config alone.
 KINDS = {
     "data.lower_half": "syncnet",
@@ -67,10 +72,6 @@ class SavedModel:
             return inference_config(schema, self.config)
         except UserError as error:
             raise BadFile(self.source, f"has a config that cannot be used ({error})") from None
-
-    def header(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the weights, so that it loads as an export does."""
-        return {"config": self.config, "card": self.card, "files": self.files}
 
     def at_step(self, step: int, last: int) -> "SavedModel":
         return self.replace(card=self.card | {"step": step, "final": step >= last})
@@ -113,7 +114,7 @@ def _version_1_header(path: Path, experiment: dict[str, Any]) -> dict[str, Any]:
 def read_saved(source: Path | str) -> SavedModel:
     """A checkpoint gives its EMA if it has one. A run gives its export, or else its checkpoint."""
     path = Path(source)
-    if (path / "export" / EXPORT_CONFIG).exists():
+    if (path / "export" / EXPORT_CONFIG).exists() and not (path / NOT_EXPORTED).exists():
         return _read_export(path / "export")
     if path.is_dir():
         newest = newest_checkpoint(path)
@@ -137,28 +138,32 @@ def init_weights(model: nn.Module, saved: SavedModel, cfg: Config) -> None:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """In eval mode, eagerly, without gradients, and in full precision on any device."""
     modes = {module: module.training for module in model.modules()}
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-    tf32 = {backend: backend.allow_tf32 for backend in backends}
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    backends += [torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    precisions = [backend.fp32_precision for backend in backends]
+    device = next(model.parameters()).device
     try:
         model.eval()
-        for backend in tf32:
-            backend.allow_tf32 = False
-        with torch.no_grad(), eager_mode():
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.no_grad(), eager_mode(), torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for backend, allowed in tf32.items():
-            backend.allow_tf32 = allowed
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
         for module, training in modes.items():
             module.training = training
 
 
 def probe(model: nn.Module, run: Callable[[Any, torch.Generator], Sequence[Tensor]]) -> list:
-    """Some of a model's outputs for one seeded input."""
+    """Some of a model's outputs for one seeded input; none if an edit has changed its inputs."""
     try:
         with evaluating(model):
             outputs = [x.flatten() for x in run(model, torch.Generator().manual_seed(0))]
-    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
-        return []  # an edited model may take other inputs, and must still be saved
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, AssertionError, RuntimeError):
+        return []
     return [x[:: len(x) // PROBE_VALUES | 1].tolist() for x in outputs]
 
 
@@ -193,13 +198,37 @@ def check_frozen_models(saved: SavedModel, manifests: Mapping[str, Manifest]) ->
         )
 
 
-def reproduces(load: Callable[..., Any], saved: SavedModel, device: torch.device) -> bool:
+def check_as_trained(cfg: Config, ours: SavedModel) -> None:
+    """For scoring or converting ckpt.init_from, which `ours` holds in this script's model."""
+    if not os.path.exists(cfg.ckpt.init_from) or cfg.ckpt.init_may_differ:
+        return
+    try:
+        saved = read_saved(cfg.ckpt.init_from)
+    except BadFile:
+        return  # another program's folder
+    require(
+        saved.card.get("inputs") in (None, ours.card.get("inputs")),
+        f"{saved.source} was trained with another {' or '.join(ours.card.get('inputs', ()))}",
+    )
+    if saved.card.get("probe"):
+        then = read_settings(saved.config)
+        now = read_settings(ours.config)
+        resized = any(then.get(key) != now.get(key) for key in PROBE_KEYS)
+        if not resized and not same_outputs(ours.card["probe"], saved.card["probe"]):
+            raise BadFile(saved.source, "gives other outputs here; use the code that trained it")
+
+
+def reproduces(
+    folder: Path, load: Callable[..., Any], saved: SavedModel, device: torch.device
+) -> bool:
     """Whether an export would give the trained model's output. If not, says why."""
     try:
         load(saved, device)
     except UserError as error:
-        print0(f"Not exported: {error}")
+        print0(f"\nNot exported: {error}")
+        folder.with_name(NOT_EXPORTED).write_text(f"{error}\n")
         return False
+    folder.with_name(NOT_EXPORTED).unlink(missing_ok=True)
     return True
 
 
@@ -218,11 +247,10 @@ def write_export(folder: Path, saved: SavedModel) -> None:
 
 def versions_folder(saved: SavedModel) -> Path:
     """Where the earlier models of this one's export or run are."""
-    if saved.source.parent.name == "checkpoints":
-        return saved.source.parent.parent / "export" / VERSIONS
-    if saved.source.parent.name == VERSIONS:
-        return saved.source.parent
-    return saved.source / VERSIONS
+    source = saved.source.resolve()
+    if source.parent.name == "checkpoints":
+        return source.parent.parent / "export" / VERSIONS
+    return source.parent if source.parent.name == VERSIONS else source / VERSIONS
 
 
 def keep_version(saved: SavedModel, fingerprint: bytes) -> None:

@@ -8,7 +8,7 @@ import torch
 import quintet
 from lib.models.saved import read_saved
 from tests import jobs
-from tests.jobs import SAVE_STEPS, STEPS
+from tests.jobs import STEPS
 
 CODEC = pytest.mark.xdist_group("codec")
 ADAMW = """torch.optim.AdamW(
@@ -183,22 +183,51 @@ def build_model(""",
     assert "['data/demo/codec/train/" in train("run.max_train_steps=1", "data.num_workers=1").stdout
 
 
-@CODEC
-def test_a_model_changed_in_the_script_is_saved_and_never_passes_for_the_stock_one(
-    edited, tmp_path
-):
-    change = """
+GELU = """
     for layer in model.modules():
         if isinstance(layer, nn.ELU):
-            layer.forward = nn.functional.gelu
-    return model"""
-    done = edited("codec", "\n    return model", change)(f"run.max_train_steps={SAVE_STEPS}")
-    run = tmp_path / "run"
-    assert "Not exported" in done.stdout and "lib/models/" in done.stdout
-    assert not (run / "export").exists() and jobs.metrics(run, "val/files")
+            layer.forward = nn.functional.gelu"""
+UNIT_LENGTH = """
+    search = model.quantizer.encode
+    model.quantizer.encode = lambda x, **options: search(nn.functional.normalize(x), **options)"""
+
+
+@CODEC
+@pytest.mark.parametrize("change", [GELU, UNIT_LENGTH], ids=["activation", "quantizer"])
+def test_a_model_changed_in_the_script_never_passes_for_the_stock_one(
+    edited, trainers, tmp_path, change
+):
+    trainer = trainers("codec")
+    run = shutil.copytree(trainer.unbroken, tmp_path / "run")
+    stock_export = (run / "export/model.safetensors").read_bytes()
+    train = edited("codec", "\n    return model", change + "\n    return model")
+    done = train("data.gradient_accumulation_steps=2", f"run.max_train_steps={STEPS + 1}")
+    assert "Not exported" in done.stdout.splitlines()[-1] and "lib/models/" in done.stdout
+    assert (run / "export/model.safetensors").read_bytes() == stock_export
     with pytest.raises(Exception, match="gives other outputs"):
         quintet.load(run)
-    jobs.assert_refused(jobs.tool("export", run, tmp_path / "out", check=False), "other outputs")
+
+    exporting = "export", run, tmp_path / "out", "--step", STEPS + 1
+    scoring = "run.validate_only=true", f"ckpt.init_from={run}"
+    for refusal in (
+        jobs.tool(*exporting, check=False),
+        jobs.tool(*exporting, "--config_path", run / "config.yaml", check=False),
+        trainer.train(run, *scoring, check=False),
+    ):
+        jobs.assert_refused(refusal, "other outputs")
+    assert "val/files" in train(*scoring).stdout
+
+
+@pytest.mark.xdist_group("autoencoder")
+def test_a_model_that_no_longer_fits_the_tools_is_still_saved(edited, tmp_path):
+    change = """
+    model.forward = lambda mel, noise: (mel * model.logvar.exp(), noise, model.logvar.clone())
+    model.encode = lambda mel, more: None
+    model.vae.requires_grad_(False)
+    return prepare_model"""
+    train = edited("autoencoder", "\n    return prepare_model", change)
+    assert "TypeError" in train("run.max_train_steps=2", check=False).stderr  # in validation
+    assert jobs.checkpoint(tmp_path / "run", 2)["global_step"] == 2
 
 
 @CODEC

@@ -13,9 +13,10 @@ from lib.checkpoint import saved_steps
 from lib.errors import UserError
 from lib.experiment import Experiment
 from lib.manifest import Manifest
+from lib.models.saved import read_saved, write_export
 from lib.schemas.common import Config
 from tests import jobs
-from tests.jobs import SAVE_STEPS, STEPS, assert_refused
+from tests.jobs import STEPS, assert_refused
 
 CODEC = pytest.mark.xdist_group("codec")
 AUTOENCODER = pytest.mark.xdist_group("autoencoder")
@@ -58,9 +59,9 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(finished, traine
 def test_coded_files_outlive_further_training(finished, tmp_path, name, tool, coded):
     trainer, run = finished(name)
     export, source, coded = run / "export", trainer.data / "val/000.wav", tmp_path / coded
-    jobs.tool("export", run, export, "--step", STEPS - SAVE_STEPS)  # as in the middle of a run
-    shutil.rmtree(export / "versions")
-    jobs.tool(tool, "encode", export, source, coded)
+    write_export(export, read_saved(export).at_step(STEPS, 2 * STEPS))  # as in the middle of a run
+    (tmp_path / "link").symlink_to(export)
+    jobs.tool(tool, "encode", tmp_path / "link", source, coded)
     assert len(list(export.glob("versions/*"))) == 1
     jobs.tool(tool, "decode", export, coded, tmp_path / "before.wav")
     settings = f"run.max_train_steps={STEPS + 3}", "run.validation_steps=1", "ckpt.keep_last=1"
@@ -170,6 +171,8 @@ def test_a_new_resume_path_rolls_back_once_and_loses_nothing(finished):
     trainer, run = finished("codec")
     last = (run / f"checkpoints/checkpoint-{STEPS}.pt").read_bytes()
     back = AS_TWO_RANKS, f"ckpt.resume_ckpt_path={run}/checkpoints/checkpoint-8.pt"
+    trainer.train(run, *back, "run.max_train_steps=8")
+    assert read_saved(run).card["step"] == 8
     trainer.train(run, *back, "run.max_train_steps=10")
     assert saved_steps(run) == [4, 8, 10] and jobs.metrics(run, "step") == list(range(1, 11))
     (aside,) = run.glob("rolled-back/*")
@@ -178,8 +181,9 @@ def test_a_new_resume_path_rolls_back_once_and_loses_nothing(finished):
 
     requeued = trainer.train(run, *back, "run.max_train_steps=11")
     assert "at step 10" in requeued.stdout and len(list(run.glob("rolled-back/*"))) == 1
-    done = trainer.train(run, AS_TWO_RANKS, f"ckpt.init_from={aside}/export", check=False)
-    assert_refused(done, "ckpt.init_from")
+    for key in ("ckpt.init_from", "ckpt.resume_ckpt_path"):
+        elsewhere = f"{key}={aside}/checkpoints/checkpoint-{STEPS}.pt"
+        assert_refused(trainer.train(run, AS_TWO_RANKS, elsewhere, check=False), key)
 
 
 @CODEC

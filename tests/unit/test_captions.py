@@ -69,6 +69,8 @@ def test_tables_and_lists_as_excel_and_powershell_save_them(tmp_path, encoding, 
 
 
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes(("data/train/猫_000.wav\n" * 200).encode())
+    assert read_text(tmp_path / "a.txt").count("猫") == 200
     rng = random.Random(0)
     for _ in range(300):
         text = "".join(rng.choices("ab ,.\n/é¿ßñ“”€§¶Ãдж日語😀", k=rng.randint(1, 30)))

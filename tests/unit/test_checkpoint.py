@@ -3,7 +3,9 @@ import os
 import resource
 import threading
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -231,3 +233,16 @@ def test_two_optimizers_skip_together_under_the_scaler():
     for optimizer in optimizers:
         scaler.step(optimizer)
     assert weights == [1, 1]
+
+
+def test_state_that_would_not_resume_is_made_plain_or_refused(cfg):
+    def saved(value):
+        part = mock.Mock(state_dict=lambda: {"value": value})
+        checkpoints = Checkpoints(cfg, {"mine": part}, 8, {})
+        checkpoints.save(1)
+        checkpoints.wait()
+        return read_file(checkpoints.folder / "checkpoints/checkpoint-1.pt")["mine"]["value"]
+
+    assert saved((np.mean([1, 2]), [np.int64(3)])) == (1.5, [3])
+    with pytest.raises(UserError, match="would not resume"):
+        saved(Config())

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import quintet
 from lib.errors import UserError
 from lib.inference.codec import AudioCodec
 from lib.metrics import validation_means
@@ -196,3 +197,16 @@ def test_silence_is_left_out_of_si_snr(one_rank):
     files = [audio_scores(x + 0.1 * noise, x, 8000) for x in (wave, 0 * wave)]
     means = validation_means(dict(enumerate(files)))
     assert means["val/si_snr"] == pytest.approx(20, abs=0.1) and means["val/files"] == 2
+
+
+def test_loading_neither_minds_nor_changes_the_callers_settings(tmp_path):
+    folder = export(tiny_codec(), tmp_path)
+    state = torch.get_rng_state()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert quintet.load(folder).sample_rate == 8000
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(torch.get_rng_state(), state)

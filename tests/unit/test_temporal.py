@@ -70,7 +70,9 @@ def test_the_loss_matches_a_slow_version():
         return torch.stack(picks).mean(), bce
 
     expected = sum(terms(6)) + terms(3)[0]
-    assert stretch_loss(visual, audio, 6, SyncLossConfig()) == pytest.approx(expected.item(), rel=1e-5)
+    assert stretch_loss(visual, audio, 6, SyncLossConfig()) == pytest.approx(
+        expected.item(), rel=1e-5
+    )
 
 
 def test_a_change_of_tempo_keeps_frames_and_mels_in_sync():

@@ -76,7 +76,8 @@ def _probed(model: MelAutoencoder, generator: torch.Generator) -> list[Tensor]:
 
 def describe_autoencoder(model: MelAutoencoder, mels: list[Tensor]) -> SavedModel:
     card = {"kind": "autoencoder", "probe": probe(model, _probed)}
-    return SavedModel(to_yaml(model.cfg), model.state_dict(), card, diffusers_files(model, mels))
+    files = diffusers_files(model, mels if card["probe"] else [])
+    return SavedModel(to_yaml(model.cfg), model.state_dict(), card, files)
 
 
 def diffusers_files(model: MelAutoencoder, mels: list[Tensor]) -> dict[str, Any]:
@@ -125,7 +126,7 @@ def _diffusers_agrees(saved: SavedModel, device: torch.device) -> bool:
 def export_autoencoder(folder: Path, saved: SavedModel, device: torch.device) -> None:
     """A folder that diffusers.AutoencoderKL opens."""
     saved = as_exported(saved)
-    if not reproduces(load_autoencoder, saved, device):
+    if not reproduces(folder, load_autoencoder, saved, device):
         return
     if not _diffusers_agrees(saved, device):
         print0(f"diffusers would give other outputs than this model, so {folder} is not for it")

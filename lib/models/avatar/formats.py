@@ -57,5 +57,5 @@ def load_avatar(saved: SavedModel, device: torch.device) -> Avatar:
 
 
 def export_avatar(folder: Path, saved: SavedModel, device: torch.device) -> None:
-    if reproduces(load_avatar, saved, device):
+    if reproduces(folder, load_avatar, saved, device):
         write_export(folder, saved)

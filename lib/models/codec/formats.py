@@ -76,9 +76,12 @@ def _probe_wave(cfg: CodecModelConfig, generator: torch.Generator) -> Tensor:
 
 
 def _probed(model: Codec, generator: torch.Generator) -> list[Tensor]:
-    """Round the quantizer's search, whose near ties differ by device."""
+    """Near ties between codes differ by device, but the distance to the nearest does not."""
     wave = _probe_wave(model.cfg, generator).to(model.device)
-    return [model.encoder(wave), model(wave, None)[0]]
+    latent = model.encoder(wave)
+    nearest = model.quantizer.decode(model.quantizer.encode(latent)[:, :1])
+    _, commitment = model(wave, torch.ones(1, dtype=torch.long, device=model.device))
+    return [latent, model(wave, None)[0], (latent - nearest).norm(dim=1), commitment]
 
 
 def describe_codec(cfg: CodecConfig, model: Codec) -> SavedModel:
@@ -140,7 +143,8 @@ def _transformers_agrees(saved: SavedModel, device: torch.device) -> bool:
         stock.load_state_dict(saved.weights)
         wave = _probe_wave(saved.cfg(CodecConfig, "codec").model, generator)
         latent = stock.encoder(wave.to(device))
-        return [latent, stock.decoder(latent)]
+        error = latent - stock.quantizer.decode(stock.quantizer.encode(latent)[:1])
+        return [latent, stock.decoder(latent), error.norm(dim=1), error.square().mean()]
 
     with torch.device(device):
         stock = EncodecModel(EncodecConfig(**saved.files["config.json"]))
@@ -150,7 +154,7 @@ def _transformers_agrees(saved: SavedModel, device: torch.device) -> bool:
 def export_codec(folder: Path, saved: SavedModel, device: torch.device) -> None:
     """A folder that transformers.EncodecModel opens."""
     exported = as_exported(saved)
-    if not reproduces(load_codec, exported, device):
+    if not reproduces(folder, load_codec, exported, device):
         return
     if not _transformers_agrees(exported, device):
         print0(f"transformers would give other audio than this model, so {folder} is not for it")

@@ -54,7 +54,7 @@ def load_dit(
 
 
 def export_dit(folder: Path, saved: SavedModel, device: torch.device) -> None:
-    if reproduces(load_dit, saved, device):
+    if reproduces(folder, load_dit, saved, device):
         write_export(folder, saved)
 
 

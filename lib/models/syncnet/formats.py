@@ -55,5 +55,5 @@ def load_syncnet(saved: SavedModel, device: torch.device) -> tuple[nn.Module, Fr
 
 
 def export_syncnet(folder: Path, saved: SavedModel, device: torch.device) -> None:
-    if reproduces(load_syncnet, saved, device):
+    if reproduces(folder, load_syncnet, saved, device):
         write_export(folder, saved)
