@@ -11,6 +11,8 @@ import json
 import os
 import runpy
 import sys
+import sysconfig
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any
@@ -48,7 +50,7 @@ class Meter:
         self.watchers = contextlib.ExitStack()
         self.flops = FlopCounter()
         self.counts: list[dict[str, int]] = [{}]  # at the end of each step
-        self.warnings: list[warnings.WarningMessage] = []
+        self.syncs_at: set[str] = set()
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self.optimizer = self.optimizer or optimizer
@@ -61,10 +63,26 @@ class Meter:
             self.watchers.enter_context(torch.compiler.set_stance("force_eager"))
             self.watchers.enter_context(self.flops)
         if self.step + 1 == PLAIN_STEP:
-            recording = warnings.catch_warnings(record=True, action="always")
-            self.warnings = self.watchers.enter_context(recording)
+            self.watchers.enter_context(warnings.catch_warnings(action="always"))
+            warnings.showwarning = self.note_sync
             torch.cuda.set_sync_debug_mode("warn")
             self.watchers.callback(torch.cuda.set_sync_debug_mode, "default")
+
+    def note_sync(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        """torch warns of a sync. The line to name is the innermost that is the project's own."""
+        if "called a synchronizing" not in str(message):
+            return
+        others = (
+            sysconfig.get_path("purelib"),
+            sysconfig.get_path("stdlib"),
+            os.path.dirname(__file__),
+            "<",
+        )
+        own = [
+            frame for frame in traceback.extract_stack() if not frame.filename.startswith(others)
+        ]
+        if own:
+            self.syncs_at.add(f"{os.path.relpath(own[-1].filename)}:{own[-1].lineno}")
 
     def note_counts(self) -> None:
         counts = {name: counter(name).value for name in COUNTERS}
@@ -76,13 +94,12 @@ class Meter:
     def report(self) -> dict[str, Any]:
         self.note_counts()
         before, after = self.counts[PLAIN_STEP - 1 : PLAIN_STEP + 1]
-        syncs = [found for found in self.warnings if "a synchronizing" in str(found.message)]
         return {
             "peak_gb": round(self.peak_bytes / 1e9, 1),
             "tflop": round(self.flops.total / 1e12, 2),
             **{name: after[name] - before[name] for name in COUNTERS},
             "recompiles": self.counts[-1]["graphs"] - self.counts[WARM_STEP]["graphs"],
-            "syncs_at": sorted({f"{os.path.relpath(s.filename)}:{s.lineno}" for s in syncs}),
+            "syncs_at": sorted(self.syncs_at),
         }
 
 
