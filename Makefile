@@ -4,7 +4,7 @@ BIN := .venv/bin
 # One rank a GPU, or two on the CPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: setup demo test test-quick soak dry-run
+.PHONY: setup demo test test-quick soak dry-run gpu-check
 
 setup: .venv/installed
 
@@ -31,3 +31,6 @@ soak: setup
 
 dry-run: setup
 	@$(BIN)/python -m tools.dry_run
+
+gpu-check: setup
+	@$(BIN)/python -m tools.gpu_check

@@ -1,0 +1,149 @@
+"""Check the five scripts on one GPU, and time their full-size configs. It needs no network.
+
+    python -m tools.gpu_check
+    python -m tools.gpu_check --minutes 20 dit avatar
+
+It prints tables and writes a JSON file. The exit status is 1 if a check or a script fails.
+`--device cpu` rehearses it with the small configs. See docs/performance.md.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lib.config import make_parser, read_config
+from lib.errors import UserError, require, run_main
+from lib.files import atomic_file
+from lib.schemas.avatar import AvatarConfig
+from tools.benchmarks.checks import DEMO_FILES, DemoChecks
+from tools.benchmarks.inputs import ROOT, SCRIPTS, WITHOUT_GSPLAT, Inputs, full_size_configs
+from tools.benchmarks.rates import animate_and_render, matrix_tflops
+from tools.benchmarks.table import markdown_table
+from tools.benchmarks.training import ENDLESS, OutOfTime, SharedDevice
+from tools.demo_data import write_demo_data
+
+TIMED_FILES = 4
+TIMED_SECONDS = 4
+CLEAN_UP_SECONDS = 20
+# What a config may hold of the GPU, with room above the dry run's figure. Any other gets it all.
+MEMORY_GB = {
+    "causal_24khz": 5,
+    "noncausal_32khz": 7,
+    "wav2lip": 3,
+    "latent_16": 14,
+    "4x5x39": 18,
+    "4x10x78": 22,
+    "lam_20k": 25,
+    "pixel_16": 36,
+}
+
+
+def time_config(
+    config: Path, arguments: list[str], inputs: Inputs, shared: SharedDevice
+) -> dict[str, Any]:
+    row = {"config": str(config.relative_to(ROOT))}
+    folder = inputs.folder / f"timed-{config.parent.name}-{config.stem}"
+    needed_gb = MEMORY_GB.get(config.stem, shared.memory_gb)
+    try:
+        with shared.job([*arguments, *ENDLESS], folder, inputs.environment, needed_gb) as job:
+            job.warm_up()
+            with shared.alone(job):
+                return row | job.measure(TIMED_SECONDS)
+    except OutOfTime:
+        return row | {"note": "not reached in time; what was compiled is kept for a second run"}
+    except UserError as error:
+        return row | {"error": str(error)}
+
+
+def check_and_time(
+    configs: list[Path], overrides: list[str], device: torch.device, deadline: float
+) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    memory_gb = torch.cuda.mem_get_info()[0] / 1e9 if on_gpu else 0  # a CPU takes a job at a time
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        ThreadPoolExecutor(os.cpu_count()) as demo_runs,
+        ThreadPoolExecutor(len(SCRIPTS) + len(configs)) as pool,
+        contextlib.closing(SharedDevice(memory_gb, deadline)) as shared,
+    ):
+        folder = Path(temporary)
+        checks = []
+        for script in dict.fromkeys(config.parent.name for config in configs):
+            write_demo_data(script, folder / "data/demo" / script, DEMO_FILES)
+            demo = DemoChecks(script, folder, device.type, overrides, shared)
+            checks.append(pool.submit(demo.run, demo_runs))
+
+        inputs = Inputs(folder, TIMED_FILES)
+        commands = {}
+        for config in configs:
+            settings = [f"run.device={device.type}", *WITHOUT_GSPLAT.get(config.parent.name, [])]
+            commands[config] = inputs.timed_arguments(config, [*settings, *overrides])
+        with shared.alone():
+            ceiling = matrix_tflops(device)
+            rendering = [
+                animate_and_render(read_config(AvatarConfig, config, commands[config][2:]), device)
+                for config in configs
+                if config.parent.name == "avatar"
+            ]
+            torch.cuda.empty_cache()
+        speeds = [pool.submit(time_config, *pair, inputs, shared) for pair in commands.items()]
+        return {
+            "checks": [row for rows in checks for row in rows.result()],
+            "speeds": [row.result() for row in speeds] + rendering,
+            "matrix_tflops": ceiling,
+        }
+
+
+def main() -> None:
+    began = time.monotonic()
+    parser = make_parser(__doc__)
+    parser.add_argument("words", nargs="*", metavar="SCRIPT | key=value", help="by default, all")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
+    parser.add_argument("--minutes", type=float, default=9, help="it ends within this time")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    args = parser.parse_intermixed_args()
+    overrides = [word for word in args.words if "=" in word]
+    scripts = list(dict.fromkeys(word for word in args.words if "=" not in word)) or list(SCRIPTS)
+    for script in scripts:
+        require(script in SCRIPTS, f"{script} is not one of {', '.join(SCRIPTS)}")
+    on_gpu = args.device == "cuda"
+    require(
+        not on_gpu or torch.cuda.is_available(),
+        "there is no GPU that torch can use, so nothing was checked or timed. "
+        "`make dry-run` covers what can be checked without one",
+    )
+    device = torch.device(args.device)
+    configs = full_size_configs() if on_gpu else sorted(ROOT.glob("configs/*/small.yaml"))
+    configs = [config for config in configs if config.parent.name in scripts]
+    seconds = 60 * args.minutes - CLEAN_UP_SECONDS
+    name = torch.cuda.get_device_name() if on_gpu else "CPU"
+    print(f"Checking on {name}, for up to {args.minutes:g} minutes", flush=True)
+
+    report = check_and_time(configs, overrides, device, began + seconds)
+    print(markdown_table(report["checks"]))
+    print(markdown_table(report["speeds"]))
+    print(f"A large matrix product runs at {report['matrix_tflops']:.3g} TFLOP/s")
+    passed = all(row["passed"] for row in report["checks"])
+    passed &= not any("error" in row for row in report["speeds"])
+    report |= {
+        "passed": passed,
+        "device": name,
+        "torch": torch.__version__,
+        "seconds": time.monotonic() - began,
+    }
+    with atomic_file(args.out) as path:
+        path.write_text(json.dumps(report, indent=2) + "\n")
+    print(f"{'All passed' if passed else 'NOT ALL PASSED'}. The report is in {args.out}")
+    sys.exit(int(not passed))
+
+
+if __name__ == "__main__":
+    run_main(main)
