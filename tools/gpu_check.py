@@ -38,9 +38,10 @@ MEMORY_GB = {
     "causal_24khz": 5,
     "noncausal_32khz": 7,
     "wav2lip": 3,
+    "temporal_16": 4,
     "latent_16": 14,
-    "4x5x39": 18,
-    "4x10x78": 22,
+    "4x5x39": 14,
+    "4x10x78": 16,
     "lam_20k": 25,
     "pixel_16": 36,
 }

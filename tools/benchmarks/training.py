@@ -47,7 +47,9 @@ class Job:
         self._check_time()
         self.log = folder.with_suffix(".log")
         self.started = time.monotonic()
-        command = [sys.executable, *arguments, f"data.train_output_dir={folder}"]
+        # Through a shell, or Linux would count this process's peak memory as the script's.
+        command = ["sh", "-c", '"$@"; exit', "sh"]
+        command += [sys.executable, *arguments, f"data.train_output_dir={folder}"]
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
                 command,
