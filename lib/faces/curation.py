@@ -14,7 +14,7 @@ from ..files import read_text
 from .finders import same_face
 from .tracking import FPS
 
-MIN_CONFIDENCE = 0.2  # the default of --min-confidence
+MIN_CONFIDENCE = 0.23  # the default of --min-confidence
 SEARCH_EDGE = 15  # frames; for lines that do not state `at_edge`
 SILENCE = 1e-4  # the peak of audio that counts as none
 MUCH_LARGER = 1.5  # times as wide
