@@ -132,8 +132,9 @@ def main() -> None:
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
     msspec = multi_scale_mel
     if distributed.should_compile(cfg.run, device):
-        for part in (*model.encoder.convolutions, model.quantizer, *model.decoder.convolutions):
-            part.compile(dynamic=False)  # all but the LSTMs
+        model.encoder.compile_convolutions()
+        model.quantizer.compile(dynamic=False)
+        model.decoder.compile_convolutions()
         msspec = torch.compile(msspec, dynamic=False)
         compile_gan_losses(discriminator, scaler)
     log = MetricsLog(cfg, start, global_batch, device)

@@ -72,7 +72,7 @@ def _as_python(arguments, cwd, environment, logs):
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     for descriptor, path in enumerate(logs, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         sys.path.insert(0, str(cwd))
@@ -83,21 +83,32 @@ def _as_python(arguments, cwd, environment, logs):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+class Job:
+    """As `python ARGUMENTS` or, for several ranks, `torchrun ARGUMENTS`."""
+
+    def __init__(self, arguments, cwd, ranks, logs):
+        environments = [{}]
+        if ranks > 1:
+            self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            group = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(self.store.port),
+                "WORLD_SIZE": str(ranks),
+                "TORCHELASTIC_USE_AGENT_STORE": "True",
+            }
+            environments = [group | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
+        arguments = list(map(str, arguments))
+        self.ranks = [start(_as_python, arguments, cwd, env, logs) for env in environments]
+
+    def poll(self):
+        return next((rank.exitcode for rank in self.ranks if not rank.is_alive()), None)
+
+    def wait(self, timeout):
+        return wait(self.ranks, timeout)
+
+
 def python(arguments, cwd, ranks, timeout):
-    """What `python ARGUMENTS` or, for several ranks, `torchrun ARGUMENTS` would give."""
-    environments = [{}]
-    if ranks > 1:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        group = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(store.port),
-            "WORLD_SIZE": str(ranks),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
-        environments = [group | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
-    arguments = list(map(str, arguments))
     with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
         logs = stdout.name, stderr.name
-        processes = [start(_as_python, arguments, cwd, env, logs) for env in environments]
-        status = wait(processes, timeout)
+        status = Job(arguments, cwd, ranks, logs).wait(timeout)
         return subprocess.CompletedProcess(arguments, status, *(Path(p).read_text() for p in logs))

@@ -148,6 +148,11 @@ class Trainer:
     def start(self, folder, *overrides, ranks=1):
         return self.spawn(self.command(folder, *overrides, ranks=ranks), folder)
 
+    def fork(self, folder, *overrides, ranks=1):
+        """As `start`, without torchrun and its start-up time."""
+        logs = [f"{folder}.log"] * 2
+        return forked.Job(self.arguments(folder, *overrides), self.root, ranks, logs)
+
     def spawn(self, command, folder):
         with open(f"{folder}.log", "a") as log:
             return subprocess.Popen(command, cwd=self.root, env=ENV, stdout=log, stderr=log)

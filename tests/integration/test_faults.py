@@ -35,18 +35,18 @@ def test_twenty_kills_on_three_ranks_change_nothing(trainers, tmp_path, name):
     settings = "ckpt.save_ckpt_steps=2", "ckpt.keep_last=2", "run.validation_steps=25"
     in_a_save = 0
     for kill in range(KILLS):
-        job = trainer.start(folder, *settings, ENDLESS, f"data.num_workers={kill % 2}", ranks=3)
+        job = trainer.fork(folder, *settings, ENDLESS, f"data.num_workers={kill % 2}", ranks=3)
         saved = max(saved_steps(folder), default=0)
         jobs.wait_for(lambda saved=saved: max(saved_steps(folder), default=0) > saved, job)
-        family = jobs.family(job.pid)
-        victims = family if kill % 4 < 2 else [rng.choice(family[1:4])]
+        family = [pid for rank in job.ranks for pid in jobs.family(rank.pid)]
+        victims = family if kill % 4 < 2 else [rng.choice(job.ranks).pid]
         if kill % 3 == 0:
-            jobs.wait_for(lambda: any(folder.glob("checkpoints/.partial-*")), job, pause=0)
+            jobs.wait_for(lambda: any(folder.glob("checkpoints/.partial-*.pt")), job, pause=0)
         else:
             time.sleep(rng.uniform(0, 0.3))
         jobs.kill(victims)
         assert job.wait(60) != 0
-        in_a_save += any(folder.glob("checkpoints/.partial-*"))
+        in_a_save += any(folder.glob("checkpoints/.partial-*.pt"))
     assert in_a_save
 
     last = metrics(folder, "step")[-1] + 3

@@ -210,3 +210,10 @@ def test_loading_neither_minds_nor_changes_the_callers_settings(tmp_path):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_replaced_layer_is_used():
+    model, wave = tiny_codec(), torch.randn(1, 1, 100)
+    before = model.encoder(wave)
+    model.encoder.layers[2] = torch.nn.Tanh()
+    assert not torch.allclose(model.encoder(wave), before)

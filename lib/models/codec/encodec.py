@@ -110,10 +110,20 @@ class SEANet(nn.Module):
         width = cfg.filters * 2 ** len(cfg.strides)
         middle = Recurrent(width, cfg.lstm_layers)
         self.layers = nn.Sequential(*before, middle, *after)
-        # `layers` gives the names. These are the same layers, in parts that can be compiled.
-        self.convolutions = nn.Sequential(*before), nn.Sequential(*after)
+        self.compiled: tuple[nn.Module, nn.Module] | None = None
         self.middle = len(before)
         self.hops = hops  # steps a frame, in and out
+
+    @property
+    def convolutions(self) -> tuple[nn.Module, nn.Module]:
+        """Those before the LSTM, and those after it."""
+        return self.compiled or (self.layers[: self.middle], self.layers[self.middle + 1 :])
+
+    def compile_convolutions(self) -> None:
+        """An LSTM cannot be compiled."""
+        self.compiled = self.convolutions
+        for part in self.compiled:
+            part.compile(dynamic=False)
 
     def forward(self, x: Tensor) -> Tensor:
         before, after = self.convolutions
