@@ -125,8 +125,10 @@ def test_a_trace_shows_gradients_reduced_once_a_step(trainers, tmp_path, name):
         settings = "run.profile_steps=1", "run.max_train_steps=9", "data.num_val_samples=1"
         trainers(name).train(folder, *settings, f"data.gradient_accumulation_steps={accumulation}")
         events = json.loads((folder / "trace.json").read_text())["traceEvents"]
-        # DDP scales each gradient just before it reduces it.
-        return sum("distributed::reducer::" in event.get("name", "") for event in events)
+        names = [event.get("name") for event in events]
+        assert names.count("DistributedDataParallel.forward") == accumulation
+        # The codec's balancer averages its norms for each micro-batch.
+        return names.count("c10d::allreduce_") - accumulation * (name == "codec")
 
     assert reductions(1) == reductions(3) > 0
 
