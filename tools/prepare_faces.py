@@ -19,6 +19,7 @@ from lib import media
 from lib.errors import BadFile, require, run_main
 from lib.faces import curation
 from lib.faces.alignment import CROP_SIZE, face_clips
+from lib.faces.clips import SAMPLE_RATE, SAMPLES_PER_FRAME
 from lib.faces.curation import Score, Span
 from lib.faces.download import LANDMARKER, model_path
 from lib.faces.tracking import FPS, check_length
@@ -31,8 +32,6 @@ from tools.preparation import (
     prepare_folder,
 )
 
-SAMPLE_RATE = 16000
-SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 MIN_FRAMES = 32  # room for eight 16-frame windows, two frames apart
 MAX_ENLARGEMENT = 5  # --size over the default --min-face
 

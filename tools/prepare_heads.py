@@ -1,4 +1,4 @@
-"""Cut videos into matted, tracked head-and-shoulders clips for train_avatar.py.
+"""Cut videos into matted, tracked head-and-shoulders clips, with their audio.
 
     python -m tools.prepare_heads videos/ data/heads
 
@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from lib import media
-from lib.errors import run_main
+from lib.errors import BadFile, Unreadable, run_main
 from lib.faces import curation
 from lib.faces.alignment import MAX_FRAMES
-from lib.faces.clips import frame_track, matted_crops, write_clip
+from lib.faces.clips import SAMPLE_RATE, SAMPLES_PER_FRAME, frame_track, matted_crops, write_clip
 from lib.faces.download import LANDMARKER, SEGMENTER, model_path
 from lib.faces.finders import box_of, mesh_triangles
 from lib.faces.tracking import FPS, long_tracks
@@ -34,6 +34,21 @@ from tools.preparation import (
 CROP_SIZE = 512
 MIN_FRAMES = 25
 MAX_ENLARGEMENT = 10  # --size over the default --min-face; a crop is 2.6 faces wide
+
+
+def audio_of(video: Path, start: int, frames: int, reasons: list[str]) -> np.ndarray | None:
+    """None if it is missing or damaged: such a clip still trains an avatar."""
+    if not media.has_audio(video):
+        return None
+    try:
+        return media.read_soundtrack(
+            video, SAMPLE_RATE, start * SAMPLES_PER_FRAME, frames * SAMPLES_PER_FRAME
+        )
+    except Unreadable:
+        raise
+    except BadFile as error:
+        reasons.append(f"its audio is left out: {error.reason}")
+        return None
 
 
 def prepare(
@@ -57,8 +72,10 @@ def prepare(
             shown = seen[np.abs(np.arange(len(part))[:, None] - seen).argmin(1)]
             crops = [crops[index] for index in shown]
             stem = str(folder / str(len(clips)))
-            files = write_clip(stem, crops, landmarks[part[shown]], mesh_triangles())
-            span = curation.span_of(track.start + int(part[0]), boxes[part])
+            start = track.start + int(part[0])
+            audio = audio_of(video, start, len(part), reasons)
+            files = write_clip(stem, crops, landmarks[part[shown]], mesh_triangles(), audio)
+            span = curation.span_of(start, boxes[part])
             clips.append(Clip(files, asdict(span)))
     return clips, reasons
 
@@ -69,7 +86,8 @@ def main() -> None:
     landmarker = model_path(LANDMARKER, args.models)
     segmenter = model_path(SEGMENTER, args.models)
     work = partial(prepare, landmarker=landmarker, segmenter=segmenter)
-    prepare_folder(videos, args, "heads", lambda _: common_settings(args), work)
+    settings = common_settings(args) | {"audio": True}  # so clips from 0.1.0 are made again
+    prepare_folder(videos, args, "heads", lambda _: settings, work)
 
 
 if __name__ == "__main__":

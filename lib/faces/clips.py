@@ -21,6 +21,8 @@ CROP_SCALE = 2.1  # times the face
 CROP_SMOOTHING = 25
 LANDMARK_SMOOTHING = 0.6
 NOSE = 4
+SAMPLE_RATE = 16000
+SAMPLES_PER_FRAME = SAMPLE_RATE // FPS
 
 
 def frame_track(landmarks: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +80,11 @@ def _overlay(crop: np.ndarray, shape: np.ndarray, pose: np.ndarray) -> np.ndarra
 
 
 def write_clip(
-    stem: str, crops: list[np.ndarray], landmarks: np.ndarray, triangles: np.ndarray
+    stem: str,
+    crops: list[np.ndarray],
+    landmarks: np.ndarray,
+    triangles: np.ndarray,
+    audio: np.ndarray | None = None,
 ) -> list[Path]:
     """The video (image beside matte), the overlay, and last the track, which marks it whole."""
     video = Path(f"{stem}.mp4")
@@ -86,7 +92,8 @@ def write_clip(
     track = Path(f"{stem}.npz")
     track.unlink(missing_ok=True)
     pairs = (np.hstack([crop[..., :3], crop[..., 3:].repeat(3, 2)]) for crop in crops)
-    media.write_video(video, pairs, FPS, keyframe_interval=1)  # training takes frames at random
+    # Training takes frames at random.
+    media.write_video(video, pairs, FPS, audio, SAMPLE_RATE, keyframe_interval=1)
     points = unproject(landmarks)
     shapes, poses = unpose(points, mean_face(points))
     shown = np.linspace(0, len(crops) - 1, 4).astype(int)

@@ -12,6 +12,7 @@ import pytest
 
 from lib import media
 from tests import jobs
+from tests.media_files import best_match, noise
 
 FIXTURES = jobs.ROOT / "tests/fixtures/version-1"
 VIDEO = FIXTURES / "videos/portrait.mp4"
@@ -61,13 +62,28 @@ def test_shards_renames_damage_and_pruning(tool, options, tmp_path):
 
 
 @pytest.mark.parametrize("kind, other", [("faces", "heads"), ("heads", "faces")])
-def test_a_folder_from_the_release_is_not_redone_or_overwritten(kind, other, options, tmp_path):
+def test_a_folder_from_the_release_is_redone_only_to_add_audio(kind, other, options, tmp_path):
     out = shutil.copytree(FIXTURES / kind, tmp_path / "out")
     done = jobs.tool(f"prepare_{other}", VIDEO.parent, out, *options, check=False)
     jobs.assert_refused(done, out, f"prepare_{kind}")
     report = jobs.tool(f"prepare_{kind}", VIDEO.parent, out, *options).stdout
     assert report == "1 clips from 1 videos; 0 videos skipped\n"
-    assert clips(out) == clips(FIXTURES / kind)
+    assert clips(out).keys() == clips(FIXTURES / kind).keys()
+    assert (clips(out) == clips(FIXTURES / kind)) == (kind == "faces")
+    assert media.has_audio(out / "portrait.mp4.000.mp4")
+
+
+def test_a_head_keeps_the_audio_of_its_own_frames_and_needs_none(options, tmp_path):
+    images = list(media.read_frames(VIDEO, 25))[:26]
+    audio = noise(0, 2)[0]
+    media.write_video(tmp_path / "in/late.mp4", [0 * images[0]] * 9 + images, 25, audio)
+    media.write_video(tmp_path / "in/mute.mp4", images, 25)
+    jobs.tool("prepare_heads", tmp_path / "in", tmp_path / "out", *options)
+    clip = tmp_path / "out/late.mp4.000.mp4"
+    assert media.count_frames(clip, 25) == 26
+    shift, error = best_match(media.read_soundtrack(clip, 16000, 0, 26 * 640), audio, 9 * 640, 700)
+    assert shift == 0 and error < 0.1
+    assert not media.has_audio(tmp_path / "out/mute.mp4.000.mp4")
 
 
 def test_unfinished_scores_delete_nothing(options, tmp_path):
