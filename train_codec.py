@@ -90,6 +90,7 @@ def main() -> None:
     batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
     print0(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
+    print0(train_set.summary())
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
 
     # Models and optimizers

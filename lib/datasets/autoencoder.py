@@ -16,8 +16,8 @@ from ..errors import BadFile
 from ..media.spectral import log_mel
 from ..media.streaming import apply_in_chunks, in_blocks
 from ..schemas.autoencoder import AutoencoderConfig, MelConfig
+from .audio_files import AudioFiles, rms
 from .base import FileDataset, Item
-from .codec import random_segment
 from .splits import list_split
 
 SUFFIXES = media.AUDIO_SUFFIXES | {".npy"}
@@ -60,17 +60,30 @@ def stream_mel(path: Path | str, cfg: MelConfig) -> Iterator[Tensor]:
     return apply_in_chunks(lambda wave: log_mel(wave, cfg)[0], waves, *sizes, Fraction(1, cfg.hop))
 
 
-class TrainCrops(FileDataset):
+def _mel_rms(mel: Tensor, cfg: MelConfig) -> float:
+    """Roughly the level of the audio: that of white noise with a mel as strong."""
+    unit_noise = math.sqrt(3 * cfg.n_fft / 8) * cfg.n_fft / cfg.sample_rate
+    return mel.exp().square().mean().sqrt().item() / unit_noise
+
+
+class TrainCrops(AudioFiles):
     """An item is
     wave    [samples], from an audio file; or
     mel     [bands, crop_frames], from an array. `is_wave` says which
     frames  how many frames are not padding
+    rms     its level
     noise   [latent channels, height, width], for the posterior draw
     """
 
     def __init__(self, cfg: AutoencoderConfig, min_length: int) -> None:
         self.cfg = cfg
-        super().__init__(list_split(cfg.data, "train", SUFFIXES), min_length)
+        super().__init__(cfg.data, SUFFIXES, cfg.mel.sample_rate, 1, min_length)
+
+    def measure(self, path: str) -> float:
+        if not _is_array(path):
+            return super().measure(path)
+        cfg = self.cfg.mel
+        return open_array(path, (cfg.bands,)).shape[1] * cfg.hop / cfg.sample_rate
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
         path = self.path(index)
@@ -83,8 +96,10 @@ class TrainCrops(FileDataset):
             mel = read_steps(
                 path, array, int(rng.integers(max(array.shape[1] - crop, 0) + 1)), crop
             )
+            level = _mel_rms(mel, cfg)
         else:
-            wave = random_segment(path, cfg.sample_rate, 1, crop * cfg.hop, rng)[0]
+            wave = torch.from_numpy(self.segment(index, crop * cfg.hop, rng))[0]
+            level = rms(wave.numpy())
         model = self.cfg.model
         latent = model.latent_channels, cfg.bands // model.stride, crop // model.stride
         return {
@@ -92,6 +107,7 @@ class TrainCrops(FileDataset):
             "mel": F.pad(mel, (0, crop - mel.shape[1])),
             "is_wave": torch.tensor(not _is_array(path)),
             "frames": torch.tensor(mel.shape[1] or math.ceil(len(wave) / cfg.hop)),
+            "rms": torch.tensor(level),
             "noise": torch.from_numpy(rng.standard_normal(latent, np.float32)),
         }
 

@@ -1,6 +1,8 @@
 """Segments of audio files."""
 
+import functools
 import math
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -9,33 +11,61 @@ from torch import Tensor
 
 from .. import media
 from ..schemas.codec import CodecConfig
+from .audio_files import AudioFiles, rms
 from .base import FileDataset, Item
 from .splits import list_split
 
 VECTORS_PER_CODE = 8  # for k-means
+MAX_DENOMINATOR = 100  # of a speed
+SINC_ZEROS = 24  # on either side of the resampling filter
 
 
-def random_segment(
-    path: str, rate: int, channels: int, length: int, rng: np.random.Generator
-) -> Tensor:
-    """[channels, length], or all of a shorter file. Only that part is decoded."""
-    spare = int(media.audio_info(path).seconds * rate) - length
-    start = int(rng.integers(max(spare, 0) + 1))
-    return torch.from_numpy(media.read_audio(path, rate, channels, start, length, exact=False))
+@functools.cache
+def _low_pass(factor: int) -> np.ndarray:
+    from scipy.signal import firwin
+
+    return firwin(2 * SINC_ZEROS * factor + 1, 1 / factor, window=("kaiser", 7)).astype(np.float32)
 
 
-class TrainSegments(FileDataset):
-    """wave [channels, samples], filled up with silence."""
+def change_speed(wave: np.ndarray, speed: Fraction) -> np.ndarray:
+    """As a tape does: the pitch changes too."""
+    if speed == 1:
+        return wave
+    from scipy.signal import resample_poly
+
+    low_pass = _low_pass(max(speed.numerator, speed.denominator))
+    return resample_poly(wave, speed.denominator, speed.numerator, axis=-1, window=low_pass)
+
+
+class TrainSegments(AudioFiles):
+    """An item is
+    wave  [channels, samples], filled up with silence
+    rms   its level before augmentation
+    """
 
     def __init__(self, cfg: CodecConfig, min_length: int) -> None:
         self.cfg = cfg
-        super().__init__(list_split(cfg.data, "train", media.AUDIO_SUFFIXES), min_length)
+        self.speeds = [Fraction(s).limit_denominator(MAX_DENOMINATOR) for s in cfg.data.speeds]
+        model = cfg.model
+        super().__init__(
+            cfg.data, media.AUDIO_SUFFIXES, model.sample_rate, model.channels, min_length
+        )
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        model = self.cfg.model
+        data = self.cfg.data
         length = self.cfg.segment_samples
-        wave = random_segment(self.path(index), model.sample_rate, model.channels, length, rng)
-        return {"wave": F.pad(wave, (0, length - wave.shape[1]))}
+        speed = self.speeds[rng.integers(len(self.speeds))] if self.speeds else Fraction(1)
+        wave = self.segment(index, math.ceil(length * speed), rng)
+        level = rms(wave)
+        wave = change_speed(wave, speed)[:, :length]
+        if data.gain_db:
+            gain = 10 ** (rng.uniform(-data.gain_db, data.gain_db) / 20)
+            peak = float(np.abs(wave).max())
+            wave = wave * (gain / max(gain * peak, 1))  # never past full scale
+        if data.flip_sign and rng.random() < 0.5:
+            wave = -wave
+        padded = F.pad(torch.from_numpy(wave), (0, length - wave.shape[1]))
+        return {"wave": padded, "rms": torch.tensor(level)}
 
     def kmeans_segments(self) -> list[Tensor]:
         """Enough waves to start the codebooks from. A collective."""

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from ..config import BOUND, FREE, POSITIVE, Count, Positive, Weight
 from ..errors import require
-from .common import Config, DataConfig, PatchDiscriminatorConfig
+from .audio import AudioDataConfig
+from .common import Config, PatchDiscriminatorConfig
 
 PATCH_REACH = 24  # the least that the discriminator's convolutions can reduce
 
@@ -36,7 +37,7 @@ class AutoencoderModelConfig:
 
 
 @dataclass
-class MelDataConfig(DataConfig):
+class MelDataConfig(AudioDataConfig):
     crop_frames: Count = 624
     val_seconds: Positive = 60.0  # of each validation file, at most
 
@@ -68,6 +69,7 @@ class AutoencoderConfig(Config):
 
     def check(self) -> None:
         super().check()
+        self.data.check()
         self.discriminator.optimizer.check("discriminator.optimizer")
         mel = self.mel
         model = self.model

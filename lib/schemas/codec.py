@@ -6,7 +6,8 @@ from typing import Annotated
 
 from ..config import BOUND, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
-from .common import Config, DataConfig, DiscriminatorConfig, OptimizerConfig
+from .audio import AudioDataConfig
+from .common import Config, DiscriminatorConfig, OptimizerConfig
 
 MAX_RATE = 384_000
 MIN_SAMPLES = 2048  # the longest FFT of a loss or a discriminator
@@ -54,9 +55,15 @@ class CodecModelConfig:
 
 
 @dataclass
-class CodecDataConfig(DataConfig):
+class CodecDataConfig(AudioDataConfig):
     segment_seconds: Positive = 1.0
     val_seconds: Positive = 30.0  # of each validation file, at most
+    # Augmentation. Each segment draws one of the speeds, and a gain within plus or minus gain_db.
+    speeds: Annotated[list[float], Rule(lambda speed: 0.5 <= speed <= 2, "0.5 to 2")] = field(
+        default_factory=list
+    )
+    gain_db: Annotated[float, Rule(lambda gain: 0 <= gain <= 60, "0 to 60")] = 0.0
+    flip_sign: bool = False
 
 
 @dataclass
@@ -118,6 +125,7 @@ class CodecConfig(Config):
 
     def check(self) -> None:
         super().check()
+        self.data.check()
         model = self.model
         loss = self.loss
         self.discriminator.optimizer.check("discriminator.optimizer")

@@ -10,7 +10,7 @@ import pytest
 from scipy.io import wavfile
 
 from lib import media
-from lib.datasets.codec import random_segment
+from lib.datasets.audio_files import random_segment
 from tests import jobs
 from tests.media_files import noise, numbered, write_audio, write_video
 

@@ -1,0 +1,31 @@
+"""The data keys that both audio scripts have. See docs/audio-tools.md."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from ..config import NOT_NEGATIVE, Natural, Rule, Share
+from ..errors import require
+from .common import DataConfig
+
+
+@dataclass
+class AudioDataConfig(DataConfig):
+    # A factor for each of train_data_dir, or of train_fileslist. Empty: all 1.
+    train_weights: Annotated[list[float], NOT_NEGATIVE] = field(default_factory=list)
+    # A file's weight is its duration to this power, so 0 draws files evenly.
+    duration_power: Annotated[float, Rule(lambda power: 0 <= power <= 1, "0 to 1")] = 1.0
+    silence_rms: Share = 0.002  # -54 dBFS. A quieter crop is drawn again
+    cache_mb: Natural = 512  # a set that fits is kept decoded, in each process that loads
+
+    def check(self) -> None:
+        if not self.train_weights:
+            return
+        count = len(self.train_fileslist or self.train_data_dir)
+        require(
+            len(self.train_weights) == count,
+            f"data.train_weights needs a number for each of the {count} training folders or lists",
+        )
+        require(
+            0 < sum(self.train_weights) < float("inf"),
+            "data.train_weights must be finite, and not all 0",
+        )
