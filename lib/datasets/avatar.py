@@ -1,19 +1,17 @@
 """A source photo and target views of one head, from prepare_heads' clips or from VHAP's."""
 
 import os
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from .. import media
 from ..errors import BadFile, require
-from ..faces.clips import read_arrays, read_crop, read_track
-from ..faces.flame import face_and_mouth, pose_flame, read_flame
+from ..faces.clips import read_crop, read_track
+from ..faces.flame import face_and_mouth, read_flame
 from ..faces.geometry import CAMERA, MOUTH, project
 from ..faces.landmark_rig import fit_expressions, fit_rig, joints_for
 from ..faces.rig import Rig
+from ..faces.vhap import INDEX, VhapClip
 from ..files import read_json
 from ..manifest import Manifest
 from ..schemas.avatar import AvatarConfig
@@ -101,7 +99,7 @@ class TrackedHeads(Heads):
             rng,
             neutral=neutrals[0],
             expressions=expressions,
-            joints=joints_for(poses),
+            joints=joints_for(poses, poses[0]),
             cameras=np.tile(CAMERA, (len(indices), 1)),
             **_boxes(seen, seen[:, MOUTH]),
         )
@@ -120,51 +118,24 @@ class VhapHeads(Heads):
             names = read_json(path)
             if not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
                 raise BadFile(path, "must be a JSON list of clip folders")
-            clips += [
-                os.path.join(os.path.dirname(path), name, "transforms.json") for name in names
-            ]
+            clips += [os.path.join(os.path.dirname(path), name, INDEX) for name in names]
         return clips
 
-    def _view(self, folder: Path, frame: dict[str, Any], size: int) -> tuple[np.ndarray, ...]:
-        names = "shape", "expr", "translation", "rotation", "neck_pose", "jaw_pose", "eyes_pose"
-        arrays = read_arrays(folder / frame["flame_param_path"], *names)
-        shape, expression, shift, *angles = (array.flatten() for array in arrays)
-        rig = self.rig
-        neutral = rig.template.numpy() + rig.identity_basis.numpy() @ shape
-        coefficients, transforms = pose_flame(
-            rig, neutral, expression, np.concatenate(angles).reshape(5, 3), shift
-        )
-        to_world = np.array(frame["transform_matrix"]) * [1, -1, -1, 1]  # OpenGL's axes to OpenCV's
-        joints = (np.linalg.inv(to_world) @ transforms)[:, :3]
-
-        side = min(frame["h"], frame["w"])  # the middle square is kept
-        centre = frame["cx"] - (frame["w"] - side) / 2, frame["cy"] - (frame["h"] - side) / 2
-        camera = np.array([frame["fl_x"], frame["fl_y"], *centre]) / side
-        image, matte = (
-            media.read_image(folder / frame[key], (size, size))
-            for key in ("file_path", "fg_mask_path")
-        )
-        return np.dstack([image, matte[..., 1]]), neutral, coefficients, joints, camera
-
     def load(self, index: int, rng: np.random.Generator) -> Item:
-        path = Path(self.path(index))
-        try:
-            frames = read_json(path)["frames"]
-            indices, sizes = self.choose(str(path), len(frames), rng)
-            views = [
-                self._view(path.parent, frames[n], s) for n, s in zip(indices, sizes, strict=True)
-            ]
-        except (OSError, KeyError, TypeError, ValueError) as error:
-            raise BadFile(path, f"is not a clip as VHAP exports it ({error!r})") from None
-        crops, neutrals, *rest = zip(*views, strict=True)
-        expressions, joints, cameras = map(np.stack, rest)
+        clip = VhapClip(self.path(index))
+        indices, sizes = self.choose(self.path(index), len(clip.frames), rng)
+        frames = [clip.frames[n] for n in indices]
+        crops = [clip.crop(frame, size) for frame, size in zip(frames, sizes, strict=True)]
+        neutrals = [clip.neutral(frame, self.rig) for frame in frames]
+        poses = map(clip.pose, frames, [self.rig] * len(frames), neutrals)
+        expressions, joints, cameras = map(np.stack, zip(*poses, strict=True))
         item = as_item(neutral=neutrals[0], expressions=expressions[1:], joints=joints[1:])
         points = self.rig.points(item["neutral"])[None]
         posed = self.rig.animate(points, item["expressions"][None], item["joints"][None])[0][0]
         seen = project(posed.numpy(), cameras[1:, None])
         boxes = _boxes(*(seen[:, vertices] for vertices in face_and_mouth(self.rig)))
         return self.item(
-            list(crops),
+            crops,
             rng,
             neutral=neutrals[0],
             expressions=expressions,

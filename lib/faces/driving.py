@@ -42,25 +42,27 @@ def _faces_in_space(
 
 
 def retarget(
-    sightings: Iterable[Sighting], rig: Rig, expression: np.ndarray, pose: np.ndarray
+    sightings: Iterable[Sighting], rig: Rig, expression: np.ndarray | None, pose: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Each sighting's frame index, expression [E] and pose [3, 4]: the photo's, plus its changes.
 
     A track is measured from its frame most like the photo, so closed lips stay closed, and from
     its mean position. Until those are known, its frames wait in a file.
+    Without the photo's `expression`, the driver's is taken as it is.
     """
     for _, track in itertools.groupby(sightings, lambda sighting: sighting[2].track):
         first = next(track)
         start, shape, _ = first
         landmarks = (face.landmarks for _, _, face in itertools.chain([first], track))
-        anchor = np.full_like(expression, np.inf)
+        anchor = np.full(rig.expression_basis.shape[-1], np.inf)
         position_sum = np.zeros(3)
         frames = 0
         with tempfile.TemporaryFile() as file:
             for faces in _faces_in_space(landmarks, shape):
                 _, expressions, poses = fit_expressions(rig, faces)
-                candidates = np.vstack([anchor, expressions])
-                anchor = candidates[np.linalg.norm(candidates - expression, axis=1).argmin()]
+                if expression is not None:
+                    candidates = np.vstack([anchor, expressions])
+                    anchor = candidates[np.linalg.norm(candidates - expression, axis=1).argmin()]
                 position_sum += poses[:, :, 3].sum(0)
                 frames += len(faces)
                 np.save(file, expressions)
@@ -68,7 +70,7 @@ def retarget(
             file.seek(0)
             index = start
             while index < start + frames:
-                expressions = expression + np.load(file) - anchor
+                expressions = np.load(file) + (0 if expression is None else expression - anchor)
                 poses = np.load(file)
                 poses[:, :, 3] += pose[:, 3] - position_sum / frames
                 yield from zip(itertools.count(index), expressions, poses)
@@ -76,7 +78,7 @@ def retarget(
 
 
 def follow_driver(
-    video: Path, rig: Rig, expression: np.ndarray, pose: np.ndarray, landmarker: Path
+    video: Path, rig: Rig, expression: np.ndarray | None, pose: np.ndarray, landmarker: Path
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """An expression and a pose for each frame, from its largest face. A lost face holds still."""
     fps = media.frame_rate(video)

@@ -1,4 +1,4 @@
-"""A rig fitted to tracked faces, which needs no licensed model. Its joints are head and torso."""
+"""A rig fitted to tracked faces, which needs no licensed model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -160,11 +160,17 @@ def fit_rig(clips: Sequence[np.ndarray], triangles: np.ndarray, cfg: RigConfig) 
     )
 
 
-def joints_for(poses: np.ndarray) -> np.ndarray:
-    """Head poses [F, 3, 4] to [F, 2, 3, 4]. The torso follows the neck, and never turns."""
-    torso = np.broadcast_to(np.eye(3, 4), poses.shape).copy()
-    torso[:, :, 3] = poses[:, :, :3] @ NECK_PIVOT + poses[:, :, 3] - NECK_PIVOT
-    return np.stack([poses, torso], 1)
+def _torsos(poses: np.ndarray) -> np.ndarray:
+    torsos = np.broadcast_to(np.eye(3, 4), poses.shape).copy()
+    torsos[:, :, 3] = poses[:, :, :3] @ NECK_PIVOT + poses[:, :, 3] - NECK_PIVOT
+    return torsos
+
+
+def joints_for(poses: np.ndarray, photo_pose: np.ndarray) -> np.ndarray:
+    """Head poses [F, 3, 4] to [F, 3, 3, 4]: the head, a torso that follows the neck but never
+    turns, and that torso held where the photo has it."""
+    held = _torsos(np.broadcast_to(photo_pose, poses.shape))
+    return np.stack([poses, _torsos(poses), held], 1)
 
 
 def fit_expressions(rig: Rig, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

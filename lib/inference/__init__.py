@@ -10,9 +10,14 @@ from ..models.saved import SavedModel, read_saved
 
 
 def load(path: Path | str, device: torch.device | str = "cpu", **options: Any) -> Any:
-    """The model in an export, a run folder or a checkpoint."""
+    """The model in an export, a run folder or a checkpoint; or a saved head."""
     require(torch.get_default_dtype() == torch.float32, "torch's default dtype must be float32")
     device = torch.device(device)
+    if Path(path).suffix == ".safetensors":
+        from .head import is_head_file, read_head
+
+        if is_head_file(path):
+            return read_head(path, device, **options)
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):  # building a model draws random weights
         return _open(read_saved(path), device, options)

@@ -1,13 +1,12 @@
-"""A trained avatar model: a head from a photo, and that head in motion."""
+"""A trained avatar model, which builds a rigged head from a photo."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from .. import media
@@ -16,40 +15,19 @@ from ..datasets.base import as_batch, to_device
 from ..errors import BadFile, require
 from ..faces.clips import frame_track, matted_crops
 from ..faces.download import LANDMARKER, SEGMENTER, model_path
-from ..faces.driving import follow_driver
 from ..faces.geometry import CAMERA, unproject
 from ..faces.landmark_rig import fit_expressions, joints_for
 from ..faces.tracking import FPS, find_tracks
+from ..faces.vhap import find_photo
 from ..media.tensors import to_frames
-from ..models.avatar.formats import load_avatar
-from ..models.avatar.gaussians import Gaussians, composite, render, write_ply
-from ..models.avatar.rasterizer import choose_splatter
+from ..models.avatar.formats import load_avatar, saved_rig
 from ..models.saved import SavedModel
 from ..schemas.avatar import AvatarConfig
+from .head import OF_GAUSSIANS, TURNTABLE_FPS, WHITE, Background, Head, assemble
 
-Motion = Iterator[tuple[np.ndarray, np.ndarray]]  # each frame's expression [E] and joints [2, 3, 4]
+__all__ = ["TURNTABLE_FPS", "Animator"]
 
-TURNTABLE_FRAMES = 100
-TURNTABLE_FPS = 25
-FRAMES_AT_ONCE = 8  # on a GPU; a CPU is fastest with one, whose work fits its cache
-
-
-class Head(NamedTuple):
-    gaussians: Gaussians  # a batch of one
-    expression: np.ndarray  # [E]; this and the next are the photo's
-    pose: np.ndarray  # [3, 4]
-
-
-def turntable(expression: np.ndarray, pose: np.ndarray, degrees: float) -> Motion:
-    angles = np.radians(degrees) * np.sin(
-        np.linspace(0, 2 * np.pi, TURNTABLE_FRAMES, endpoint=False)
-    )
-    turns = Rotation.from_rotvec(angles[:, None] * [0, 1, 0]).as_matrix()[:, None]
-    joints = joints_for(pose[None])
-    joints[..., 3] -= pose[:, 3]  # about the head, not the camera
-    joints = turns @ joints
-    joints[..., 3] += pose[:, 3]
-    return zip(itertools.repeat(expression), joints)
+MIN_OPACITY = 1 / 255  # a fainter Gaussian never shows, so a head leaves it out
 
 
 class Animator:
@@ -62,16 +40,14 @@ class Animator:
         self.device = device
         self.models = Path(models) if models else None
         self.model = load_avatar(saved, device)
-        self.splatter = choose_splatter(
-            "torch" if self.cfg.model.splatter == "torch" else "auto", device
-        )
+        self.rig = saved_rig(saved)  # on the CPU, for fitting faces
 
     def reconstruct(self, photo: Path | str | Tensor) -> Head:
-        """From an image file, or from [3, H, W] in 0 to 1."""
-        require(
-            self.cfg.rig.kind == "landmarks",
-            f"{self.saved.source} has a FLAME rig, which needs a FLAME tracker",
-        )
+        """From an image file, or from [3, H, W] in 0 to 1. For FLAME, from a VHAP clip's frame."""
+        tracked = self._from_vhap(photo) if self.cfg.rig.kind == "flame" else self._track(photo)
+        return self.build(*tracked)
+
+    def _track(self, photo: Path | str | Tensor) -> tuple[np.ndarray, ...]:
         if isinstance(photo, Tensor):
             fits = photo.dim() == 3 and len(photo) == 3 and photo.is_floating_point()
             require(fits, f"photo must be floats [3, H, W], not {photo.dtype} {list(photo.shape)}")
@@ -84,28 +60,44 @@ class Animator:
         segmenter = model_path(SEGMENTER, self.models)
         size = self.cfg.data.photo_resolution
         (crop,) = matted_crops([image], squares, landmarks, size, segmenter)
-        neutral, expressions, poses = fit_expressions(self.model.rig, unproject(landmarks))
+        neutrals, expressions, poses = fit_expressions(self.rig, unproject(landmarks))
+        return crop, neutrals[0], expressions[0], joints_for(poses, poses[0])[0], CAMERA
+
+    def _from_vhap(self, photo: Path | str | Tensor) -> tuple[np.ndarray, ...]:
+        require(not isinstance(photo, Tensor), "a FLAME rig needs a photo that VHAP has tracked")
+        clip, frame = find_photo(str(photo))
+        neutral = clip.neutral(frame, self.rig)
+        crop = clip.crop(frame, self.cfg.data.photo_resolution)
+        return crop, neutral, *clip.pose(frame, self.rig, neutral)
+
+    def build(
+        self,
+        crop: np.ndarray,  # RGBA uint8, of data.photo_resolution
+        neutral: np.ndarray,
+        expression: np.ndarray,
+        joints: np.ndarray,
+        camera: np.ndarray,
+    ) -> Head:
+        """From a photo that is already cropped, matted and tracked."""
         item = as_item(
             photo=crop,
-            neutral=neutral[0],
-            expressions=expressions,
-            joints=joints_for(poses),
-            cameras=CAMERA[None],
+            neutral=neutral,
+            expressions=expression[None],
+            joints=joints[None],
+            cameras=camera[None],
         )
-        return Head(self.model(to_device(as_batch(item), self.device)), expressions[0], poses[0])
+        gaussians = self.model(to_device(as_batch(item), self.device))
+        binding = gaussians.binding or self.model.rig.binding(1)
+        parts = {name: getattr(gaussians, name) for name in OF_GAUSSIANS} | binding._asdict()
+        shown = gaussians.opacities[0] >= MIN_OPACITY
+        tensors = self.rig.state_dict() | {name: x[0, shown] for name, x in parts.items()}
+        tensors |= as_item(neutral=neutral, expression=expression, joints=joints, camera=camera)
+        head = assemble(tensors, self.cfg.data.resolution, gaussians.sheet, self.device)
+        splatter = "torch" if self.cfg.model.splatter == "torch" else "auto"
+        return dataclasses.replace(head, splatter=splatter, models=self.models)
 
-    def animate(
-        self,
-        head: Head,
-        video: Path | str | None = None,
-        size: int | None = None,
-        degrees: float = 25,
-    ) -> Tensor:
-        """Frames [T, 3, size, size] in 0 to 1, on white, that follow the face in `video`.
-
-        Without a video, the head turns by `degrees` to either side.
-        """
-        return torch.stack(list(self.animate_stream(head, video, size, degrees)))
+    def animate(self, head: Head, *arguments: Any, **options: Any) -> Tensor:
+        return head.animate(*arguments, **options)
 
     def animate_stream(
         self,
@@ -113,29 +105,11 @@ class Animator:
         video: Path | str | None = None,
         size: int | None = None,
         degrees: float = 25,
+        relative: bool = True,
+        background: Background = WHITE,
     ) -> Iterator[Tensor]:
         """As `animate`, a frame at a time."""
-        rig = self.model.rig
-        motion = turntable(head.expression, head.pose, degrees)
-        if video:
-            landmarker = model_path(LANDMARKER, self.models)
-            driven = follow_driver(Path(video), rig, head.expression, head.pose, landmarker)
-            motion = ((expression, joints_for(pose[None])[0]) for expression, pose in driven)
-        size = size or self.cfg.data.resolution
-        at_once = 1 if self.device.type == "cpu" else FRAMES_AT_ONCE
-        while frames := list(itertools.islice(motion, at_once)):
-            expressions = self._as_batch([expression for expression, _ in frames])
-            joints = self._as_batch([joints for _, joints in frames])
-            cameras = self._as_batch([CAMERA] * len(frames))
-            images = render(head.gaussians, rig, expressions, joints, cameras, size, self.splatter)
-            yield from composite(images, 1.0).clamp(0, 1)
-
-    def _as_batch(self, frames: list[np.ndarray]) -> Tensor:
-        return torch.tensor(np.stack(frames)[None], dtype=torch.float32, device=self.device)
+        return head.frames(head.motion(video, degrees, relative), size, background)
 
     def write_ply(self, head: Head, path: Path | str) -> None:
-        """For a splat viewer, with the photo's expression."""
-        expression = torch.tensor(head.expression, device=self.device).float()[None, None]
-        unmoved = torch.eye(3, 4, device=self.device).expand(1, 1, 2, 3, 4)
-        means, _ = self.model.rig.animate(head.gaussians.means, expression, unmoved)
-        write_ply(Path(path), head.gaussians._replace(means=means[:, 0]))
+        head.write_ply(path)

@@ -185,7 +185,7 @@ def test_the_ply_holds_what_gsplat_would_write(tmp_path):
         return dict(zip(names, np.frombuffer(body, "<f4").reshape(9, -1).T, strict=True))
 
     write_ply(tmp_path / "a.ply", head := random_head(9))
-    means, _, scales, rotations, opacities, colours = (x[0] for x in head)
+    means, _, scales, rotations, opacities, colours = (x[0] for x in head[:6])
     base = (colours[:, None] - 0.5) / 0.28209479
     theirs = columns(
         export_splats(means, scales.log(), rotations, opacities.logit(), base, base[:, :0])

@@ -28,7 +28,8 @@ def _probed(model: Avatar, generator: torch.Generator) -> tuple[Tensor, ...]:
         "joints": joints,
         "cameras": torch.tensor([[[2, 2, 0.5, 0.5]]]),
     }
-    return model({name: tensor.to(rig.template.device) for name, tensor in batch.items()})
+    head = model({name: tensor.to(rig.template.device) for name, tensor in batch.items()})
+    return tuple(x for x in head if isinstance(x, Tensor))
 
 
 def describe_avatar(cfg: AvatarConfig, model: Avatar) -> SavedModel:
@@ -39,7 +40,8 @@ def describe_avatar(cfg: AvatarConfig, model: Avatar) -> SavedModel:
 
 def saved_rig(saved: SavedModel) -> Rig:
     require("rig.mix" in saved.weights, f"{saved.source} holds no avatar")
-    return Rig(**{name: saved.weights[f"rig.{name}"].clone() for name in Rig.__annotations__})
+    ours = (name for name in saved.weights if name.startswith("rig."))
+    return Rig(**{name.removeprefix("rig."): saved.weights[name].clone() for name in ours})
 
 
 def load_avatar(saved: SavedModel, device: torch.device) -> Avatar:

@@ -1,12 +1,14 @@
 """A head of Gaussians: posing it, rendering it, and saving it for splat viewers."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...faces.rig import Rig
+from ...faces.rig import Binding, Rig
 from ...files import atomic_file
 from .rasterizer import splat
 
@@ -25,6 +27,8 @@ class Gaussians(NamedTuple):
     quaternions: Tensor  # unit; w, x, y, z
     opacities: Tensor
     colours: Tensor
+    binding: Binding | None = None  # unless they are at the rig's own points
+    sheet: int = 0  # the side of the photo whose pixels they are, if they are
 
 
 def rotation_matrices(quaternions: Tensor) -> Tensor:
@@ -37,6 +41,36 @@ def rotation_matrices(quaternions: Tensor) -> Tensor:
     return torch.stack(entries, -1).unflatten(-1, (3, 3))
 
 
+def quaternions_of(rotations: Tensor) -> Tensor:
+    """From [..., 3, 3]."""
+    xx, xy, xz, yx, yy, yz, zx, zy, zz = rotations.flatten(-2).unbind(-1)
+    entries = [  # 4 q q^T, whose every row is a multiple of q
+        *(1 + xx + yy + zz, zy - yz, xz - zx, yx - xy),
+        *(zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx),
+        *(xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy),
+        *(yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz),
+    ]
+    rows = torch.stack(entries, -1).unflatten(-1, (4, 4))
+    largest = rows.diagonal(dim1=-2, dim2=-1).argmax(-1)
+    return F.normalize(rows.take_along_dim(largest[..., None, None], -2)[..., 0, :], dim=-1)
+
+
+def _animated(
+    head: Gaussians, rig: Rig, expressions: Tensor, joints: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Means [B, T, N, 3], and each Gaussian's scaled axes as columns [B, T, N, 3, 3]."""
+    means, turns = rig.animate(head.means, expressions, joints, head.binding)
+    return means, turns @ (rotation_matrices(head.quaternions) * head.scales[..., None, :])[:, None]
+
+
+def posed(head: Gaussians, rig: Rig, expressions: Tensor, joints: Tensor) -> Gaussians:
+    """As they are in the first frame."""
+    means, axes = (x[:, 0] for x in _animated(head, rig, expressions, joints))
+    directions, scales, _ = torch.linalg.svd(axes)  # a blend of turns also shears
+    rotations = directions * torch.linalg.det(directions)[..., None, None]  # never a mirror
+    return head._replace(means=means, scales=scales, quaternions=quaternions_of(rotations))
+
+
 def render(
     head: Gaussians,
     rig: Rig,
@@ -47,15 +81,16 @@ def render(
     splatter: str,
 ) -> Tensor:
     """[B x T, 4, size, size], in one call of the splatter. Call it outside autocast."""
-    means, turns = rig.animate(head.means, expressions, joints)
-    axes = turns @ (rotation_matrices(head.quaternions) * head.scales[..., None, :])[:, None]
+    means, axes = _animated(head, rig, expressions, joints)
     opacities, colours = (
         x.repeat_interleave(means.shape[1], 0) for x in (head.opacities, head.colours)
     )
     covariances = (axes @ axes.mT).flatten(0, 1)
-    return splat(
-        means.flatten(0, 1), covariances, opacities, colours, cameras.flatten(0, 1), size, splatter
-    )
+    # A splatter widens each Gaussian to about a pixel, and smaller ones would hide each other.
+    factor = max(math.ceil(head.sheet / size), 1)
+    views = means.flatten(0, 1), covariances, opacities, colours, cameras.flatten(0, 1)
+    images = splat(*views, factor * size, splatter)
+    return F.avg_pool2d(images, factor) if factor > 1 else images
 
 
 def premultiplied(images: Tensor) -> Tensor:
