@@ -19,6 +19,7 @@ WRITERS = {
     "dit": shapes.write,
     "avatar": heads.write,
 }
+COUNTS = dict.fromkeys(WRITERS, 64) | {"dit": 960}  # 20 clips of each combination
 
 
 def write_demo_data(model: str, folder: Path, count: int) -> None:
@@ -32,9 +33,11 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("data/demo"), help="gets MODEL/{train,val}"
     )
-    parser.add_argument("--count", type=positive_int, default=64, help="training files")
+    parser.add_argument(
+        "--count", type=positive_int, help="training files; unset: 64, or 960 for dit"
+    )
     args = parser.parse_args()
-    write_demo_data(args.model, args.out / args.model, args.count)
+    write_demo_data(args.model, args.out / args.model, args.count or COUNTS[args.model])
     print(f"Wrote {args.out / args.model}")
 
 

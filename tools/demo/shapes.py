@@ -1,7 +1,9 @@
 """Captioned videos of moving shapes, and a tiny VAE and T5 that need no download."""
 
 import csv
+import itertools
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,21 +13,62 @@ from lib import media
 
 SIZE = 32
 FRAMES = 4
-COLOURS = {"red": (230, 50, 40), "green": (60, 210, 80), "blue": (60, 110, 250)}
+BACKGROUND = 20
+RADII = (6.0, 8.0)  # pixels
+SPEEDS = (2.0, 4.0)  # pixels a frame
+# How far a point is outside each shape of radius 1, whose centre of mass is the origin.
+SHAPES = {
+    "ball": lambda x, y: np.hypot(x, y) - 1,
+    "ring": lambda x, y: abs(np.hypot(x, y) - 0.75) - 0.25,
+    "cross": lambda x, y: np.maximum(np.minimum(abs(x), abs(y)) - 0.3, np.hypot(x, y) - 1.1),
+    "triangle": lambda x, y: np.maximum(y, abs(x) * 3**0.5 / 2 - y / 2) - 0.6,
+}
+COLOURS = {
+    "red": (230, 50, 40),
+    "green": (60, 210, 80),
+    "blue": (60, 110, 250),
+    "yellow": (230, 210, 50),
+}
 DIRECTIONS = {"to the left": (-1, 0), "to the right": (1, 0), "up": (0, -1), "down": (0, 1)}
-VAE_STEPS_PER_FILE = 5
+# No training clip has one of these, whichever way it moves.
+HELD_OUT_PAIRS = {("yellow", "ball"), ("red", "ring"), ("green", "cross"), ("blue", "triangle")}
+MAX_VAE_STEPS = 960
+INITIAL_LOG_VARIANCE = -8
 
 
-def moving_ball(rng: np.random.Generator) -> tuple[np.ndarray, str]:
-    colour = rng.choice(list(COLOURS))
-    direction = rng.choice(list(DIRECTIONS))
-    # From the middle: a demo is too short to tell a path across from the same path backwards.
-    travel = np.linspace(0, 9, FRAMES)[:, None] * DIRECTIONS[direction]
-    centres = SIZE / 2 + rng.uniform(-2, 2, 2) + travel  # [frames, xy]
+class Attributes(NamedTuple):
+    colour: str
+    shape: str
+    direction: str
+
+    @property
+    def caption(self) -> str:
+        return f"a {self.colour} {self.shape} moves {self.direction}"
+
+
+COMBINATIONS = [Attributes(*each) for each in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
+SEEN = [each for each in COMBINATIONS if (each.colour, each.shape) not in HELD_OUT_PAIRS]
+HELD_OUT = [each for each in COMBINATIONS if (each.colour, each.shape) in HELD_OUT_PAIRS]
+
+
+def coverage(shape: str, centres: np.ndarray, radius: float) -> np.ndarray:
+    """How much of each pixel [frames, H, W] the shape covers, at centres [frames, xy]."""
     y, x = np.mgrid[:SIZE, :SIZE]
-    distances = np.hypot(x - centres[:, 0, None, None], y - centres[:, 1, None, None])
-    frames = 20 + np.clip(6.5 - distances, 0, 1)[..., None] * (np.array(COLOURS[colour]) - 20)
-    return frames.astype(np.uint8), f"a {colour} ball moves {direction}"
+    x = (x - centres[:, 0, None, None]) / radius
+    y = (y - centres[:, 1, None, None]) / radius
+    return np.clip(0.5 - radius * SHAPES[shape](x, y), 0, 1)
+
+
+def draw(attributes: Attributes, rng: np.random.Generator) -> np.ndarray:
+    """uint8 [FRAMES, SIZE, SIZE, 3], at a random size, speed and place."""
+    radius = rng.uniform(*RADII)
+    velocity = rng.uniform(*SPEEDS) * np.array(DIRECTIONS[attributes.direction])
+    path = (np.arange(FRAMES)[:, None] - (FRAMES - 1) / 2) * velocity  # [frames, xy]
+    margin = 1.15 * radius + abs(path[0])
+    centres = rng.uniform(margin, SIZE - 1 - margin) + path
+    colour = np.array(COLOURS[attributes.colour]) - BACKGROUND
+    covered = coverage(attributes.shape, centres, radius)
+    return (BACKGROUND + covered[..., None] * colour).astype(np.uint8)
 
 
 def write_t5(folder: Path, captions: list[str], **sizes: int | str) -> None:
@@ -43,16 +86,20 @@ def write_t5(folder: Path, captions: list[str], **sizes: int | str) -> None:
 
 
 def write_vae(folder: Path, steps: int, rng: np.random.Generator) -> None:
-    """Briefly trained on new drawings, so that samples can be looked at."""
+    """Briefly trained on new drawings of the seen combinations."""
     from diffusers import AutoencoderKL
 
     blocks = ["DownEncoderBlock2D"] * 3, ["UpDecoderBlock2D"] * 3
     vae = AutoencoderKL(
         3, 3, *blocks, [8, 16, 16], norm_num_groups=2, mid_block_add_attention=False
     )
-    optimizer = torch.optim.Adam(vae.parameters(), 3e-3)
+    # Little noise from the start, or the latent never learns to use all its channels.
+    vae.quant_conv.bias.data[vae.config.latent_channels :] = INITIAL_LOG_VARIANCE
+    optimizer = torch.optim.Adam(vae.parameters(), 4e-3, (0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for _ in range(steps):
-        frames = np.stack([moving_ball(rng)[0][n % FRAMES] for n in range(6)])
+        chosen = rng.choice(len(SEEN), 6)
+        frames = np.stack([draw(SEEN[n], rng)[rng.integers(FRAMES)] for n in chosen])
         pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1
         posterior = vae.encode(pixels).latent_dist
         loss = F.mse_loss(vae.decode(posterior.sample()).sample, pixels)
@@ -60,22 +107,25 @@ def write_vae(folder: Path, steps: int, rng: np.random.Generator) -> None:
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
+        schedule.step()
     vae.register_to_config(scaling_factor=1 / posterior.mean.std().item())
     vae.save_pretrained(folder)
 
 
 def write(folder: Path, count: int, rng: np.random.Generator) -> None:
+    """Training clips are of the seen combinations, and validation clips of the held-out ones."""
+    training = folder.name == "train"
+    combinations = itertools.cycle(SEEN if training else HELD_OUT)
     rows = []
-    for index in range(count):
-        frames, caption = moving_ball(rng)
-        rows.append((f"{folder.name}/{index:03d}.mp4", caption))
-        media.write_video(folder.parent / rows[-1][0], frames, 4)
+    for index, attributes in zip(range(count), combinations, strict=False):
+        rows.append((f"{folder.name}/{index:03d}.mp4", attributes.caption))
+        media.write_video(folder.parent / rows[-1][0], draw(attributes, rng), 4)
     with open(folder.with_suffix(".csv"), "w", newline="") as file:
         csv.writer(file).writerows(rows)
-    if folder.name == "train":
+    if training:
         torch.manual_seed(0)
-        captions = ["a ball moves", *COLOURS, *DIRECTIONS]
+        captions = [each.caption for each in COMBINATIONS]
         write_t5(
             folder.parent / "t5", captions, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2
         )
-        write_vae(folder.parent / "vae", VAE_STEPS_PER_FILE * count, rng)
+        write_vae(folder.parent / "vae", min(count, MAX_VAE_STEPS), rng)
