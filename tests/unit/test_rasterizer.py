@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 
 from lib.faces.rig import Rig
-from lib.models.avatar import rasterizer
+from lib.models.avatar import splat_torch
+from lib.models.avatar.ellipses import nearest_first, project
 from lib.models.avatar.gaussians import Gaussians, render, rotation_matrices, write_ply
-from lib.models.avatar.rasterizer import project, splat
+from lib.models.avatar.rasterizer import splat
 
 SIZE = 12
 CAMERAS = torch.tensor([[1.1, 0.9, 0.3, 0.65], [0.8, 0.8, 0.5, 0.5]])  # the first is off centre
@@ -55,13 +56,10 @@ def pixel_loop(means, covariances, opacities, colours, camera):
     return torch.stack(pixels).T.view(4, SIZE, SIZE)
 
 
-@pytest.fixture(params=["exact", "padded", "view by view"])
+@pytest.fixture(params=["one batch", "tile by tile"])
 def every_path(request, monkeypatch):
-    """The last two are what a GPU runs at full size."""
-    if request.param != "exact":
-        monkeypatch.setattr(rasterizer, "PADDED_ON", ("cpu",))
-    if request.param == "view by view":
-        monkeypatch.setattr(rasterizer, "PAIRS_AT_ONCE", 1)
+    if request.param == "tile by tile":
+        monkeypatch.setattr(splat_torch, "CPU_BATCH", 1)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -84,15 +82,48 @@ def test_image_and_gradients_match_a_float64_loop(seed, every_path):
         )
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_padding_and_grouping_views_change_no_pixel(seed, monkeypatch):
-    means, axes, opacities, colours = (x.repeat_interleave(3, 0) for x in scene(seed, 200))
-    axes = axes * torch.rand(6, 200, 1, 3) ** 3  # needles at all angles, and dots
-    inputs = means, axes @ axes.mT, opacities / 4, colours, CAMERAS.repeat_interleave(3, 0), 40
-    exact = splat(*inputs)
-    monkeypatch.setattr(rasterizer, "PADDED_ON", ("cpu",))
-    monkeypatch.setattr(rasterizer, "PAIRS_AT_ONCE", 25_000)
-    torch.testing.assert_close(splat(*inputs), exact)
+def dense(means, covariances, opacities, colours, cameras, size):
+    """Every Gaussian at every pixel, with no tiles and autograd's gradients."""
+    x, y, a, b, c = (row[..., None, None] for row in project(means, covariances, cameras, size))
+    dx = torch.arange(size) + 0.5 - x
+    dy = torch.arange(size)[:, None] + 0.5 - y
+    opacities = (opacities * (means[..., 2] > 0.01))[..., None, None]
+    alpha = opacities * torch.exp(-(a * dx**2 + 2 * b * dx * dy + c * dy**2) / 2)
+    alpha = alpha.clamp(max=0.999) * (alpha >= 1 / 255)
+    order = means[..., 2].argsort(stable=True)
+    alpha = alpha.take_along_dim(order[..., None, None], 1)
+    rgba = F.pad(colours, (0, 1), value=1).take_along_dim(order[..., None], 1)
+    return torch.einsum("vnyx,vnc->vcyx", (1 - alpha).cumprod(1) / (1 - alpha) * alpha, rgba)
+
+
+def image_and_gradients(function, gaussians, size, *options):
+    leaves = means, axes, opacities, colours = [x.clone().requires_grad_() for x in gaussians]
+    image = function(means, axes @ axes.mT, opacities, colours, CAMERAS.to(means), size, *options)
+    weights = torch.randn(image.shape, generator=torch.Generator().manual_seed(0))
+    return [image, *torch.autograd.grad(image, leaves, weights.to(image))]
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([1, 3, 8, 13, 22, 31, 40])))
+def test_tiles_lose_nothing_of_needles_and_dots(seed, size, monkeypatch):
+    means, axes, opacities, colours = (x.double() for x in scene(seed, 150))
+    gaussians = means, axes * torch.rand(2, 150, 1, 3) ** 3, opacities, colours
+    monkeypatch.setattr(splat_torch, "CPU_BATCH", 300)
+    ours = image_and_gradients(splat, gaussians, size)
+    torch.testing.assert_close(ours, image_and_gradients(dense, gaussians, size))
+
+
+def test_depths_are_sorted_as_floats_are():
+    torch.manual_seed(0)
+    depths = (torch.randn(3, 20_000).round(decimals=2) * 5).exp()  # many are equal
+    assert torch.equal(nearest_first(depths), depths.argsort(stable=True))
+
+
+def test_what_is_kept_for_the_backward_pass_is_under_a_byte_for_each_covered_pixel():
+    means, axes, opacities, colours = (x.requires_grad_() for x in scene(0, 100))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes), lambda x: x):
+        splat(means, 1e3 * axes @ axes.mT, opacities, colours, CAMERAS, 64)  # each covers the view
+    assert 0 < sum(kept) < 2 * 100 * 64**2
 
 
 @pytest.mark.parametrize("shift", [(0, 0, -9), (99, 0, 0)])
@@ -128,10 +159,10 @@ def test_gsplat_is_asked_for_the_same_projection(monkeypatch):
     given = inspect.signature(gsplat.rasterization).bind(*call.args, **call.kwargs).arguments
     names = "means", "covars", "viewmats", "Ks", "width", "height", "eps2d"
     _, centres, _, conics, _ = _fully_fused_projection(*(given[name] for name in names))
-    ours, flat = project(means, axes @ axes.mT, CAMERAS, SIZE)
+    x, y, *conic = project(means, axes @ axes.mT, CAMERAS, SIZE)
     assert image.shape == (2, 4, SIZE, SIZE)
-    torch.testing.assert_close(ours[:, 1:], centres[:, 0, 1:])
-    torch.testing.assert_close(flat.inverse().flatten(2)[:, 1:, [0, 1, 3]], conics[:, 0, 1:])
+    torch.testing.assert_close(torch.stack([x, y], -1)[:, 1:], centres[:, 0, 1:])
+    torch.testing.assert_close(torch.stack(conic, -1)[:, 1:], conics[:, 0, 1:])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

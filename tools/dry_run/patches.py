@@ -17,9 +17,9 @@ from torch._prims_common import suggest_memory_format
 from tools.dry_run.driver import counter
 
 WORLD_SIZE = 8
-# The torch splatter's work follows values. With all of lam_20k's Gaussians opaque and at their
-# largest, it is 61 to 63 pairs a pixel.
-PAIRS_PER_PIXEL = 64
+# The torch splatter's work follows values. This is lam_20k with all its Gaussians opaque and at
+# their largest.
+GAUSSIANS_PER_TILE = 100
 MAX_FILE_BYTES = 100_000_000
 ATEN = torch.library.Library("aten", "IMPL")
 
@@ -139,15 +139,13 @@ def replace_values() -> None:
     _replace("torch.Tensor.item", nonzero_item)
     _replace("torch.istft", unchecked_istft)
 
-    from lib.models.avatar import rasterizer
+    from lib.models.avatar import splat_torch
 
-    count_work = rasterizer.count_work
-
-    def worst_case(ellipses: Tensor, size: int) -> list[rasterizer.Work]:
-        pairs = PAIRS_PER_PIXEL * size**2
-        return [rasterizer.Work(pairs // 30, pairs) for _ in count_work(ellipses, size)]
-
-    rasterizer.count_work = worst_case
+    count_pairs = splat_torch.count_pairs
+    _replace(
+        "lib.models.avatar.splat_torch.count_pairs",
+        lambda *arguments: count_pairs(*arguments).fill_(GAUSSIANS_PER_TILE),
+    )
 
 
 def leave_out_weights() -> None:
