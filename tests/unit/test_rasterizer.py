@@ -108,6 +108,7 @@ def test_tiles_lose_nothing_of_needles_and_dots(seed, size, monkeypatch):
     means, axes, opacities, colours = (x.double() for x in scene(seed, 150))
     gaussians = means, axes * torch.rand(2, 150, 1, 3) ** 3, opacities, colours
     monkeypatch.setattr(splat_torch, "CPU_BATCH", 300)
+    monkeypatch.setattr(splat_torch, "KEPT_PAIRS", 700)
     ours = image_and_gradients(splat, gaussians, size)
     torch.testing.assert_close(ours, image_and_gradients(dense, gaussians, size))
 
@@ -118,7 +119,15 @@ def test_depths_are_sorted_as_floats_are():
     assert torch.equal(nearest_first(depths), depths.argsort(stable=True))
 
 
-def test_what_is_kept_for_the_backward_pass_is_under_a_byte_for_each_covered_pixel():
+def test_a_second_backward_pass_gives_the_same():
+    means, axes, opacities, colours = scene(0)
+    loss = splat(means.requires_grad_(), axes @ axes.mT, opacities, colours, CAMERAS, SIZE).sum()
+    first = torch.autograd.grad(loss, means, retain_graph=True)
+    assert torch.equal(*first, *torch.autograd.grad(loss, means))
+
+
+def test_a_large_scene_keeps_under_a_byte_for_each_pixel_of_each_gaussian(monkeypatch):
+    monkeypatch.setattr(splat_torch, "KEPT_PAIRS", 0)
     means, axes, opacities, colours = (x.requires_grad_() for x in scene(0, 100))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes), lambda x: x):

@@ -19,6 +19,7 @@ from .ellipses import LOG_OPACITY, MAX_ALPHA, MIN_ALPHA, nearest_first, tile_box
 TILE = 4
 CPU_BATCH = 2**15  # (tile, Gaussian) pairs; their work stays in the cache
 GPU_BATCH = 2**21  # under 2 GB
+KEPT_PAIRS = 2**20  # 270 MB; the backward pass weighs any others again
 NO_LIGHT = 1e-12  # less becomes 0, before it is a subnormal number, which some CPUs are slow with
 
 
@@ -151,7 +152,7 @@ def _gradients(weighed: Weighed, d_tiles: Tensor, terms: Tensor) -> Tensor:
 
 
 class _Blend(torch.autograd.Function):
-    """From the table to [tile, RGBA, pixel]. The backward pass weighs each batch again."""
+    """From the table to [tile, RGBA, pixel]."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, depths: Tensor, size: int) -> Tensor:
@@ -166,8 +167,13 @@ class _Blend(torch.autograd.Function):
         ctx.shape = table.shape
         terms = _terms(rows)
         image = rows.new_zeros(len(lengths), 4, TILE**2)
+        ctx.kept = []
+        room = KEPT_PAIRS if ctx.needs_input_grad[0] else 0
         for batch in _batches(lists, lengths, depths.numel()):
             weighed = _weigh(rows, batch, terms, ctx.across)
+            room -= batch.gaussians.numel()
+            if room >= 0:
+                ctx.kept.append(weighed)
             image[batch.tiles] = _product(weighed.weights.transpose(0, 1), weighed.rgba).mT
         return image
 
@@ -178,7 +184,8 @@ class _Blend(torch.autograd.Function):
         terms = _terms(rows)
         d_table = rows.new_zeros(ctx.shape[0], len(rows))
         for batch in _batches(lists, lengths, len(rows) - 1):
-            weighed = _weigh(rows, batch, terms, ctx.across)
+            # Its gradients overwrite a kept batch, so that serves only once.
+            weighed = ctx.kept.pop(0) if ctx.kept else _weigh(rows, batch, terms, ctx.across)
             d_pairs = _gradients(weighed, d_image[batch.tiles], terms)
             d_table.index_add_(1, batch.gaussians.flatten().long(), d_pairs.flatten(1))
         return d_table[:, :-1].view(ctx.shape), None, None
