@@ -253,6 +253,7 @@ SUCCEED(cublasSetPointerMode_v2) SUCCEED(cublasGetPointerMode_v2)
 COUNT(cublasGemmEx, launches) COUNT(cublasGemmStridedBatchedEx, launches)
 COUNT(cublasSgemm_v2, launches) COUNT(cublasSgemmEx, launches)
 COUNT(cublasSgemmStridedBatched, launches) COUNT(cublasSgemv_v2, launches)
+COUNT(cublasDgemm_v2, launches) COUNT(cublasDgemmStridedBatched, launches)
 COUNT(cublasSdot_v2, launches) COUNT(cublasDotEx, launches) COUNT(cublasLtMatmul, launches)
 DEFINE(cublasLtMatmulAlgoGetHeuristic, void *handle, void *operation, void *a, void *b, void *c,
        void *d, void *preference, int wanted, void *results, int *found) {

@@ -158,10 +158,10 @@ class _Blend(torch.autograd.Function):
     def forward(ctx: Any, table: Tensor, depths: Tensor, size: int) -> Tensor:
         lists, lengths = _list_gaussians(table, depths, size)
         # A row for each Gaussian, so that reading one misses the cache once, and one for padding.
-        rows = table.new_ones(depths.numel() + 1, len(table) + 1)
+        rows = table.new_ones(depths.numel() + 1, len(table) + 1)  # the extra column is alpha
         rows[:-1, :-1] = table.flatten(1).T
-        rows[-1] = 0
-        rows[-1, LOG_OPACITY] = math.log(MIN_ALPHA / 2)
+        rows[-1].zero_()
+        rows[-1, LOG_OPACITY].fill_(math.log(MIN_ALPHA / 2))
         ctx.save_for_backward(rows, lists, lengths)
         ctx.across = math.ceil(size / TILE)
         ctx.shape = table.shape
