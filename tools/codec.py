@@ -5,7 +5,6 @@ python -m tools.codec decode runs/codec-small/export speech.qnt reconstructed.wa
 python -m tools.codec evaluate runs/codec-small/export data/audio/val --plot rates.png
 """
 
-import os
 from pathlib import Path
 
 from lib.config import make_parser
@@ -22,7 +21,8 @@ from tools.arguments import (
     check_replaceable,
     positive_int,
 )
-from tools.codec_evaluation import evaluate
+from tools.codec_evaluation import evaluate, is_evaluation
+from tools.score_audio import WORKERS
 
 
 def main() -> None:
@@ -38,11 +38,14 @@ def main() -> None:
         "--kbps", type=float, help="for each coded stream; default: the model's top"
     )
     compare.add_argument("--plot", type=chart_path, default=Path("rate_distortion.png"))
-    compare.add_argument("--workers", type=positive_int, default=min(os.cpu_count() or 1, 16))
+    compare.add_argument("--workers", type=positive_int, default=WORKERS, help="at most")
+    compare.add_argument("--json", type=Path, help="write the means and each file's scores here")
     args = parser.parse_args()
 
     if args.command == "evaluate":
-        evaluate(args.export, args.source, args.plot, args.workers)
+        if args.json:
+            check_replaceable(args.json, "an evaluation", is_evaluation)
+        evaluate(args.export, args.source, args.plot, args.json, args.workers)
         return
     check_apart(args.source, args.target)
     if args.command == "encode":

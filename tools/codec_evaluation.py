@@ -1,32 +1,33 @@
-"""`python -m tools.codec evaluate`: a codec beside Opus at the same bitrates."""
+"""`python -m tools.codec evaluate`: a codec beside Opus, at each of its bitrates."""
 
 import functools
-import importlib.util
-import multiprocessing
-import sys
+import json
+import math
+import os
 import tempfile
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from scipy.special import entr
 from torch import Tensor
-from tqdm import tqdm
 
 from lib import media
-from lib.errors import BadFile, require
-from lib.files import find_files
+from lib.errors import require
+from lib.files import atomic_file, find_files, read_json
+from lib.inference.audio_scores import NAMES, mean_scores, score
 from lib.inference.codec import AudioCodec
 from lib.models.codec.formats import read_codec
-from lib.models.codec.losses import audio_scores
 from lib.plotting import chart
+from tools.score_audio import BLOCK_SECONDS, each_file
 
-MAX_SECONDS = 60  # of each file
+Row = dict[str, Any]  # of one codec at one bitrate
+
 CODECS = ("ours", "Opus")
-HAS_STOI = importlib.util.find_spec("pystoi") is not None
-COLUMNS = ["real kbit/s", "SI-SNR (dB)", "mel distance"] + ["STOI"] * HAS_STOI
+TITLES = {"kbps": "real kbit/s", "si_snr": "SI-SNR (dB)", "mel": "mel distance"}
+TITLES |= {"stft": "STFT distance", "stoi": "STOI", "pesq": "PESQ", "visqol": "ViSQOL"}
+COLUMNS = ("kbps", *NAMES)
 
 
 @functools.cache
@@ -34,77 +35,90 @@ def _codec(export: str) -> AudioCodec:
     return AudioCodec(read_codec(export), torch.device("cpu"))
 
 
-def _scores(recon: Tensor, wave: Tensor, rate: int) -> list[float]:
-    recon = F.pad(recon, (0, wave.shape[-1] - recon.shape[-1]))
-    found = audio_scores(recon, wave, rate)
-    scores = [found.get("si_snr", np.nan), found["mel"]]
-    if HAS_STOI:
-        from pystoi import stoi
-
-        try:
-            with warnings.catch_warnings(action="error"):
-                scores.append(stoi(wave[0].mean(0).numpy(), recon[0].mean(0).numpy(), rate))
-        except (RuntimeWarning, ValueError):  # too little audio to judge
-            scores.append(np.nan)
-    return scores
-
-
 def _through_opus(wave: Tensor, rate: int, kbps: float) -> tuple[Tensor, int]:
-    """The audio that comes back, and the bytes of its packets."""
-    _, channels, length = wave.shape
+    """The audio that comes back, and the bits of its packets."""
+    channels, length = wave.shape
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "audio.opus")
-        size = media.write_audio(
-            path, [wave[0].numpy()], rate, channels, max(round(1000 * kbps), 500)
-        )
-        return torch.from_numpy(media.read_audio(path, rate, channels, 0, length))[None], size
+        size = media.write_audio(path, [wave.numpy()], rate, channels, max(round(1000 * kbps), 500))
+        return torch.from_numpy(media.read_audio(path, rate, channels, 0, length)), 8 * size
 
 
-def _score_file(export: str, path: str) -> np.ndarray | None:
-    """[CODECS, bitrates, COLUMNS]"""
+def _score_file(export: str, folder: Path, path: str) -> tuple[list[Row], np.ndarray]:
+    """Its rows, and how often it uses each code [codebooks, size]."""
     codec = _codec(export)
     cfg = codec.cfg
-    rate = codec.cfg.sample_rate
-    try:
-        audio = media.read_audio(path, rate, cfg.channels, 0, MAX_SECONDS * rate)
-    except BadFile as error:
-        print(f"Skipping {error}", file=sys.stderr)
-        return None
-    wave = torch.from_numpy(audio)[None]
-    seconds = audio.shape[1] / rate
-    codes = codec.encode(wave)
-    ours = []
-    opus = []
+    rate = cfg.sample_rate
+    wave = torch.from_numpy(media.read_audio(path, rate, cfg.channels, 0, BLOCK_SECONDS * rate))
+    length = wave.shape[-1]
+    codes = codec.encode(wave[None])
+    rows = []
     for kbps in cfg.bandwidths:
         kept = codes[:, : cfg.codebooks_at(kbps)]
-        recon = codec.decode(kept)
-        ours.append([kept.numel() * cfg.bits / seconds / 1000, *_scores(recon, wave, rate)])
-        recon, size = _through_opus(wave, rate, kbps)
-        opus.append([8 * size / seconds / 1000, *_scores(recon, wave, rate)])
-    return np.array([ours, opus])
+        ours = codec.decode(kept)[0, :, :length], kept.numel() * cfg.bits
+        results = ours, _through_opus(wave, rate, kbps)
+        for name, (recon, bits) in zip(CODECS, results, strict=True):
+            row = {"file": os.path.relpath(path, folder), "codec": name, "target_kbps": kbps}
+            rows.append(row | {"kbps": bits * rate / length / 1000} | score(wave, recon, rate))
+    counts = [np.bincount(book, minlength=cfg.codebook_size) for book in codes[0].numpy()]
+    return rows, np.stack(counts)
 
 
-def evaluate(export: str, folder: Path, plot: Path, workers: int) -> None:
+def entropy_bits(counts: np.ndarray) -> list[float]:
+    """Of each row of counts."""
+    return (entr(counts / counts.sum(1, keepdims=True)).sum(1) / math.log(2)).tolist()
+
+
+def _column(rows: list[Row], name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows], float)  # None becomes NaN
+
+
+def _plot(means: list[Row], path: Path) -> None:
+    with chart(path, 1, len(NAMES), (3.2, 2.8)) as axes:
+        for axis, name in zip(axes.flat, NAMES, strict=True):
+            for codec in CODECS:
+                own = [row for row in means if row["codec"] == codec]
+                kbps = _column(own, "kbps")
+                label = f"{codec}, {kbps.min():.1f} to {kbps.max():.1f} kbit/s"
+                axis.plot(kbps, _column(own, name), "o-", label=label)
+            axis.set(xlabel=TITLES["kbps"], ylabel=TITLES[name])
+        axes[0, 0].legend()
+
+
+def is_evaluation(path: Path) -> bool:
+    content = read_json(path)
+    return isinstance(content, dict) and "codebook_entropy" in content
+
+
+def evaluate(export: str, folder: Path, plot: Path, figures: Path | None, workers: int) -> None:
     paths = find_files(folder, media.AUDIO_SUFFIXES)
-    bandwidths = _codec(export).cfg.bandwidths
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
-        results = pool.map(functools.partial(_score_file, export), paths)
-        files = [s for s in tqdm(results, total=len(paths), unit="file") if s is not None]
-    require(files, f"no file in {folder} could be read")
-    means = np.nanmean(files, 0)
+    cfg = _codec(export).cfg
+    rows = []
+    counts = np.zeros((cfg.codebooks, cfg.codebook_size), int)
+    for own, own_counts in each_file(
+        functools.partial(_score_file, export, folder), paths, workers
+    ):
+        rows += own
+        counts += own_counts
+    require(rows, f"no file in {folder} could be read")
+    means: list[Row] = []
+    for codec in CODECS:
+        for kbps in cfg.bandwidths:
+            own = [row for row in rows if (row["codec"], row["target_kbps"]) == (codec, kbps)]
+            means.append({"codec": codec, "target_kbps": kbps, **mean_scores(own, COLUMNS)})
+    entropies = entropy_bits(counts)
 
-    print(
-        f"Means over {len(files)} files" + ("" if HAS_STOI else "; `pip install pystoi` adds STOI")
-    )
-    print(f"| codec | kbit/s | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 2)}|")
-    for name, rows in zip(CODECS, means, strict=True):
-        for kbps, row in zip(bandwidths, rows, strict=True):
-            print(f"| {name} | {kbps:g} | {' | '.join(f'{value:.3f}' for value in row)} |")
-    with chart(plot, 1, len(COLUMNS) - 1, (3.4, 2.8)) as axes:
-        for column, axis in enumerate(axes.flat, 1):
-            for name, rows in zip(CODECS, means, strict=True):
-                axis.plot(rows[:, 0], rows[:, column], "o-", label=name)
-            axis.set(xlabel=COLUMNS[0], ylabel=COLUMNS[column])
-            axis.legend()
+    print(f"Means over {len(rows) // len(means)} files")
+    print(f"| codec | target kbit/s | {' | '.join(TITLES[name] for name in COLUMNS)} |")
+    print("|---" * (len(COLUMNS) + 2) + "|")
+    for row in means:
+        cells = (f"{_column([row], name)[0]:.3f}" for name in COLUMNS)
+        print(f"| {row['codec']} | {row['target_kbps']:g} | {' | '.join(cells)} |")
+    listed = " ".join(f"{bits:.2f}" for bits in entropies)
+    print(f"Codebook entropy, of {cfg.bits} bits, over {counts[0].sum():,} frames: {listed}")
+    if figures:
+        content = {"means": means, "codebook_entropy": entropies, "files": rows}
+        with atomic_file(figures) as temporary:
+            temporary.write_text(json.dumps(content, indent=1))
+    _plot(means, plot)
     print(f"Plot: {plot}")

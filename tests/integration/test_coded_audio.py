@@ -1,3 +1,4 @@
+import json
 import wave
 
 import numpy as np
@@ -29,7 +30,9 @@ def test_evaluate_agrees_with_validation(trainers, tmp_path):
     for path in (trainer.data / "val").iterdir():
         media.write_audio(tmp_path / path.name, [media.read_audio(path, 8000, 1, 0, 4000)], 8000, 1)
     arguments = trainer.unbroken / "export", tmp_path, "--plot", tmp_path / "plot.png"
-    table = jobs.tool("codec", "evaluate", *arguments, "--workers", 1).stdout.splitlines()
+    table = jobs.tool(
+        "codec", "evaluate", *arguments, "--json", tmp_path / "a.json"
+    ).stdout.splitlines()
     (ours,), (opus,) = (
         [line.split("|")[3:5] for line in table if line.startswith(f"| {name} | 2.4")]
         for name in ("ours", "Opus")
@@ -37,3 +40,8 @@ def test_evaluate_agrees_with_validation(trainers, tmp_path):
     logged = jobs.metrics(trainer.unbroken)[-1]["val/si_snr_2.4kbps"]
     assert list(map(float, ours)) == pytest.approx([2.4, logged], abs=0.1)
     assert 1 < float(opus[0]) < 12 and (tmp_path / "plot.png").exists()
+    figures = json.loads((tmp_path / "a.json").read_text())
+    logged = jobs.metrics(trainer.unbroken)[-1]["val/mel_2.4kbps"]
+    assert figures["means"][1]["mel"] == pytest.approx(logged, rel=0.02)
+    assert len(figures["files"]) == 4 * len(list(tmp_path.glob("*.wav")))
+    assert all(0 < bits < 6 for bits in figures["codebook_entropy"])

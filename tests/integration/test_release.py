@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 
 import quintet
 from lib import media
+from lib.config import read_config
 from lib.faces.clips import read_crop, read_track
 from lib.models.avatar.gaussians import render
+from lib.models.codec.losses import audio_losses
+from lib.schemas.codec import CodecConfig
 from tests import jobs
 from tests.jobs import STEPS
 
@@ -55,6 +58,23 @@ def test_a_checkpoint_is_taken_over_whole(release, name):
             assert torch.equal(new[key], tensor), key
 
 
+def mel_distances_of_version_1(release):
+    """At the recording's own level."""
+    codec = quintet.load(release / "runs/codec/export")
+    cfg = read_config(CodecConfig, release / "runs/codec/config.yaml")
+    rate, length = codec.sample_rate, round(cfg.data.val_seconds * codec.sample_rate)
+    wave = torch.tensor(
+        media.read_audio(release / "data/demo/codec/val/000.wav", rate, 1, 0, length)
+    )
+    distances = {}
+    for kbps in cfg.model.bandwidths:
+        recon = codec.decode(codec.encode(wave[None], kbps))[..., : wave.shape[-1]]
+        distances[f"val/mel_{kbps:g}kbps"] = audio_losses(recon, wave[None], rate, ["mel"])[
+            "mel"
+        ].item()
+    return distances
+
+
 @pytest.mark.parametrize("name", jobs.TINY)
 def test_a_run_resumes_from_its_own_config(release, name):
     run = release / "runs" / name
@@ -64,6 +84,8 @@ def test_a_run_resumes_from_its_own_config(release, name):
         assert theirs.keys() <= ours.keys() and None not in ours.values()
         if name in ("codec", "dit"):  # their loops now draw other random numbers
             theirs = {key: theirs[key] for key in theirs if key.startswith(("val/mel", "train/lr"))}
+        if name == "codec":
+            ours |= mel_distances_of_version_1(release)
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=0.02, abs=1e-4)
 
 

@@ -11,6 +11,7 @@ from ...media.spectral import mel_filters, normalised_stft, stft
 NAMES = ("l1", "l2", "mel", "msspec", "mrstft", "si_snr")
 MEL_FFTS = (64, 128, 256, 512, 1024)
 STFT_SIZES = ((512, 50), (1024, 120), (2048, 240))  # FFT, hop
+STANDARD_RMS = 0.1  # -20 dBFS
 
 
 def _power(spectrum: Tensor) -> Tensor:
@@ -48,8 +49,16 @@ def si_snr(recon: Tensor, original: Tensor) -> Tensor:
     return 10 * ratio.log10().mean()
 
 
+def at_standard_level(recon: Tensor, original: Tensor) -> tuple[Tensor, Tensor]:
+    """Both times one gain, so that a score's floor lies equally far below any recording."""
+    level = original.double().var(-1, correction=0).mean().sqrt().item()
+    gain = STANDARD_RMS / level if level > 1e-12 else 1.0
+    return gain * recon, gain * original
+
+
 def audio_scores(recon: Tensor, original: Tensor, sample_rate: int) -> dict[str, float]:
     """Of one file. SI-SNR means nothing for a silent channel, so a silent file has none."""
+    recon, original = at_standard_level(recon, original)
     scores = {"mel": audio_losses(recon, original, sample_rate, ["mel"])["mel"].item()}
     heard = original.amax(-1) > original.amin(-1)
     if heard.any():
