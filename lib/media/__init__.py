@@ -23,7 +23,7 @@ from .video import (
     read_frames,
     read_image,
 )
-from .writing import write_audio, write_image, write_video
+from .writing import video_codec, write_audio, write_image, write_video
 
 __all__ = [
     "IMAGE_SUFFIXES",
@@ -40,6 +40,7 @@ __all__ = [
     "resize",
     "stream_audio",
     "stream_soundtrack",
+    "video_codec",
     "write_audio",
     "write_image",
     "write_video",

@@ -7,16 +7,37 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import OutputContainer
 from PIL import Image
 
+from ..errors import require
 from ..files import atomic_file
 from .samples import audio_frames, layout_for
 
 MAX_AIFF_BYTES = 2**32 - 2**10  # its header counts in 32 bits, and it has no larger form
+
+
+class VideoCodec(NamedTuple):
+    name: str
+    pixel_format: str
+    options: dict[str, str]
+
+
+H264 = VideoCodec(
+    "libx264", "yuv420p", {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0"}
+)
+VP9 = VideoCodec("libvpx-vp9", "yuv420p", {"crf": "18", "b": "0", "cpu-used": "5"})
+ALPHA_CODECS = {
+    ".mov": VideoCodec("prores_ks", "yuva444p10le", {"profile": "4444"}),  # for editors
+    ".webm": VP9._replace(pixel_format="yuva420p"),  # for browsers
+    ".mkv": VideoCodec("ffv1", "bgra", {}),  # lossless
+}
+OPUS_RATE = 48000
+BT601 = 6  # the matrix that FFmpeg converts RGB by; without the tag, editors assume BT.709
 
 
 @contextmanager
@@ -75,10 +96,26 @@ def _add_soundtrack(
     if first is None:
         return iter([])
     channels = len(first)
+    is_webm = container.format.name == "webm"  # which holds neither AAC nor H.264
     stream = container.add_stream(
-        "aac", rate, layout=layout_for(channels), bit_rate=64000 * channels
+        "libopus" if is_webm else "aac",
+        OPUS_RATE if is_webm else rate,
+        layout=layout_for(channels),
+        bit_rate=64000 * channels,
     )
+    assert isinstance(stream, av.AudioStream)
     return _encode_audio(stream, itertools.chain([first], pieces), rate)
+
+
+def video_codec(path: Path, transparent: bool) -> VideoCodec:
+    suffix = Path(path).suffix.lower()
+    if not transparent:
+        return VP9 if suffix == ".webm" else H264
+    require(
+        suffix in ALPHA_CODECS,
+        f"{path} cannot be transparent; end it in one of {', '.join(ALPHA_CODECS)}",
+    )
+    return ALPHA_CODECS[suffix]
 
 
 def write_video(
@@ -89,28 +126,35 @@ def write_video(
     rate: int = 16000,
     keyframe_interval: int = 16,  # bounds what a seek decodes and throws away
 ) -> None:
-    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with AAC.
+    """H.264 that seeks cheaply (frequent keyframes, no B-frames), with AAC; WebM gets VP9 and Opus.
 
+    Frames are RGB, or RGBA that is not premultiplied, for which see ALPHA_CODECS.
     `audio` is an array [samples] or [channels, samples], or an iterable of such pieces, which
     is read in step with the frames.
     """
     frames = iter(frames)
     first = next(frames)
-    options = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "threads": "1"}
+    transparent = first.shape[-1] == 4
+    codec = video_codec(path, transparent)
+    options = codec.options | {"threads": "1"}
     with _open_output(path) as container:
-        video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        video = container.add_stream(codec.name, Fraction(fps).limit_denominator(1001), options)
         assert isinstance(video, av.VideoStream)
         video.height = 2 * math.ceil(first.shape[0] / 2)
         video.width = 2 * math.ceil(first.shape[1] / 2)
-        video.pix_fmt = "yuv420p"
+        video.pix_fmt = codec.pixel_format
         video.gop_size = keyframe_interval
+        if codec.pixel_format.startswith("yuva"):
+            video.colorspace = BT601
         audio_packets = _add_soundtrack(container, audio, rate)
         audio_seconds = 0.0
         for index, image in enumerate(itertools.chain([first], frames)):
             while audio_seconds <= index / fps and (packet := next(audio_packets, None)):
                 audio_seconds += float((packet.duration or 0) * packet.time_base)
                 container.mux(packet)
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(image), format="rgba" if transparent else "rgb24"
+            )
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
         for packet in audio_packets:

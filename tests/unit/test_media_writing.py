@@ -4,6 +4,7 @@ import pytest
 from scipy.io import wavfile
 
 from lib import media
+from lib.errors import UserError
 from lib.media import writing
 
 
@@ -35,6 +36,31 @@ def test_a_soundtrack_is_read_in_step_with_the_frames(tmp_path, channels):
     assert np.abs(read[:, 4000:68_000] - tones).mean() < 0.01
     assert not read[:, :4000].any()
     assert not read[:, 70_000:].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "colours"), [("a.mov", 4), ("a.WEBM", 4), ("a.mkv", 4), ("a.webm", 3), ("a.mov", 3)]
+)
+def test_colour_alpha_and_stereo_come_back(tmp_path, name, colours):
+    image = np.full((32, 64, 4), [20, 200, 60, 0], np.uint8)
+    image[..., 3] = np.linspace(0, 255, 64) if colours == 4 else 255
+    tones = 0.3 * np.sin(2 * np.pi * np.outer([300, 500], np.arange(16000) / 16000))
+    path = tmp_path / name
+    media.write_video(path, [image[..., :colours]] * 25, 25, tones, 16000)
+
+    frames = np.stack(list(media.read_frames(path, 25)))  # over white
+    alpha = image[..., 3:] / 255
+    assert len(frames) == 25
+    assert np.abs(frames - (alpha * image[..., :3] + (1 - alpha) * 255)).max() < 8
+    audio = np.concatenate(list(media.stream_soundtrack(path, 16000, 2, length=16000)), 1)
+    for heard, tone in zip(audio, tones, strict=True):
+        assert np.abs(np.fft.rfft(heard)).argmax() == np.abs(np.fft.rfft(tone)).argmax()
+
+
+def test_a_container_without_alpha_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"a\.mp4 cannot be transparent.*\.webm"):
+        media.write_video(tmp_path / "a.mp4", np.zeros((1, 16, 16, 4), np.uint8), 25)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wav_keeps_room_for_64_bit_sizes(tmp_path):
