@@ -37,7 +37,7 @@ ALPHA_CODECS = {
     ".mkv": VideoCodec("ffv1", "bgra", {}),  # lossless
 }
 OPUS_RATE = 48000
-BT601 = 6  # the matrix that FFmpeg converts RGB by; without the tag, editors assume BT.709
+BT601 = 6  # the matrix that FFmpeg converts RGB by; without the tag, players may assume BT.709
 
 
 @contextmanager
@@ -144,7 +144,7 @@ def write_video(
         video.width = 2 * math.ceil(first.shape[1] / 2)
         video.pix_fmt = codec.pixel_format
         video.gop_size = keyframe_interval
-        if codec.pixel_format.startswith("yuva"):
+        if codec.pixel_format.startswith("yuv"):
             video.colorspace = BT601
         audio_packets = _add_soundtrack(container, audio, rate)
         audio_seconds = 0.0
@@ -155,6 +155,8 @@ def write_video(
             frame = av.VideoFrame.from_ndarray(
                 np.ascontiguousarray(image), format="rgba" if transparent else "rgb24"
             )
+            frame = frame.reformat(video.width, video.height, codec.pixel_format, threads=1)
+            frame.colorspace = video.colorspace  # ProRes takes its tag from each frame
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
         for packet in audio_packets:
