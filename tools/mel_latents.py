@@ -13,12 +13,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from lib import media
 from lib.config import make_parser
-from lib.datasets.autoencoder import BLOCK_FRAMES, SUFFIXES, open_array, read_steps, stream_mel
+from lib.datasets.autoencoder import (
+    SUFFIXES,
+    open_array,
+    read_steps,
+    stream_mel,
+    stream_unpadded_mel,
+)
 from lib.distributed import find_device
 from lib.errors import BadFile, require, run_main
 from lib.files import atomic_file, check_apart, find_files
@@ -32,8 +37,8 @@ FINGERPRINT_BYTES = 8
 
 def encode(model: Autoencoder, source: Path, target: Path) -> None:
     check_replaceable(target, "a latent", lambda path: open_array(path, model.latent_shape).size)
-    mels = (mel[None] for mel in stream_mel(source, model.cfg.mel))
-    latents = torch.cat([piece[0].cpu() for piece in model.encode_mels(mels)], -1)
+    mels, frames = stream_unpadded_mel(source, model.cfg.mel)
+    latents = model.encode_padded((mel[None] for mel in mels), frames)[0].cpu()
     with atomic_file(target) as temporary, open(temporary, "wb") as file:
         np.save(file, latents.numpy())
         file.write(MARK + model.fingerprint)
@@ -80,15 +85,14 @@ def decode(model: Autoencoder, source: Path, target: Path) -> None:
     check_apart(source, mel_path)
     check_audio_output(target)
     check_replaceable(mel_path, "a mel", lambda path: open_array(path, (model.cfg.mel.bands,)).size)
-    latents = open_array(source, model.latent_shape)
+    array = open_array(source, model.latent_shape)
     model = model_of(source, model)
-    starts = range(0, latents.shape[-1], BLOCK_FRAMES)
-    pieces = (read_steps(source, latents, start, BLOCK_FRAMES)[None] for start in starts)
+    latents = read_steps(source, array, 0, array.shape[-1])
     shape = model.cfg.mel.bands, latents.shape[-1] * model.cfg.model.stride
     with atomic_file(mel_path) as temporary, open(temporary, "wb") as file:
         header = {"descr": "<f4", "fortran_order": True, "shape": shape}  # so frames can be added
         np.lib.format.write_array_header_1_0(file, header)
-        for mel in model.decode_mels(pieces):
+        for mel in model.decode_padded(latents[None]):
             file.write(mel[0].cpu().numpy().tobytes("F"))
     waves = model.vocoder(mel.to(model.device) for mel in stream_mel(mel_path, model.cfg.mel))
     media.write_audio(target, (wave.cpu().numpy() for wave in waves), model.sample_rate, 1)

@@ -23,6 +23,7 @@ from .splits import list_split
 SUFFIXES = media.AUDIO_SUFFIXES | {".npy"}
 BLOCK_FRAMES = 4096
 CROPS_FOR_SCALE = 64
+SILENT_SAMPLE = 1e-4  # -80 dBFS: above the dither of 16 bits
 
 
 def _is_array(path: Path | str) -> bool:
@@ -49,15 +50,60 @@ def read_steps(path: Path | str, array: np.ndarray, start: int, count: int) -> T
     return torch.from_numpy(part)
 
 
+def _stream(path: Path | str, cfg: MelConfig, rate: int) -> Iterator[Tensor]:
+    """Pieces of what the file holds: a mel [bands, frames], or audio [1, samples]."""
+    if not _is_array(path):
+        return map(torch.from_numpy, media.stream_audio(path, rate, 1))
+    array = open_array(path, (cfg.bands,))
+    starts = range(0, array.shape[-1], BLOCK_FRAMES)
+    return (read_steps(path, array, start, BLOCK_FRAMES) for start in starts)
+
+
+def _as_mel(pieces: Iterator[Tensor], path: Path | str, cfg: MelConfig) -> Iterator[Tensor]:
+    if _is_array(path):
+        return pieces
+    sizes = BLOCK_FRAMES * cfg.hop, math.ceil(cfg.n_fft / cfg.hop) * cfg.hop
+    return apply_in_chunks(lambda wave: log_mel(wave, cfg)[0], pieces, *sizes, Fraction(1, cfg.hop))
+
+
 def stream_mel(path: Path | str, cfg: MelConfig) -> Iterator[Tensor]:
     """A whole file's mel, in pieces [bands, frames]."""
+    return _as_mel(_stream(path, cfg, cfg.sample_rate), path, cfg)
+
+
+def end_of(flags: Tensor) -> int:
+    """The place after the last True, or 0."""
+    return int(flags.nonzero()[-1]) + 1 if flags.any() else 0
+
+
+def is_sound(wave: Tensor) -> Tensor:
+    return ~(wave.abs() <= SILENT_SAMPLE)  # so that NaN does not pass for silence
+
+
+def _first(pieces: Iterator[Tensor], length: int) -> Iterator[Tensor]:
+    for piece in pieces:
+        if length <= 0:
+            return
+        yield piece[..., :length]
+        length -= piece.shape[-1]
+
+
+def stream_unpadded_mel(path: Path | str, cfg: MelConfig) -> tuple[Iterator[Tensor], int]:
+    """`stream_mel` of a file without the silence at its end, and the whole file's frames."""
+    # At the file's own rate, as a resampler would ring into the silence.
+    rate = cfg.sample_rate if _is_array(path) else media.audio_info(path).rate
+    length = 0
+    end = 0
+    for piece in _stream(path, cfg, rate):
+        sound = piece > math.log(2 * cfg.floor) if _is_array(path) else is_sound(piece)
+        end = length + end_of(sound.any(0)) if sound.any() else end
+        length += piece.shape[-1]
+    pieces = _first(_stream(path, cfg, rate), end)
     if _is_array(path):
-        array = open_array(path, (cfg.bands,))
-        starts = range(0, array.shape[-1], BLOCK_FRAMES)
-        return (read_steps(path, array, start, BLOCK_FRAMES) for start in starts)
-    waves = map(torch.from_numpy, media.stream_audio(path, cfg.sample_rate, 1))
-    sizes = BLOCK_FRAMES * cfg.hop, math.ceil(cfg.n_fft / cfg.hop) * cfg.hop
-    return apply_in_chunks(lambda wave: log_mel(wave, cfg)[0], waves, *sizes, Fraction(1, cfg.hop))
+        return pieces, length
+    waves = media.resample((piece.numpy() for piece in pieces), 1, rate, cfg.sample_rate)
+    frames = math.ceil(max(length * cfg.sample_rate // rate, 1) / cfg.hop)
+    return _as_mel(map(torch.from_numpy, waves), path, cfg), frames
 
 
 def _mel_rms(mel: Tensor, cfg: MelConfig) -> float:

@@ -1,12 +1,17 @@
-"""A trained mel autoencoder: audio to scaled latents, and back."""
+"""A trained mel autoencoder: audio to scaled latents, and back.
+
+GroupNorm takes its statistics over a whole clip, so padding would move every latent. The silence at
+a clip's end therefore goes through neither network: one fixed latent step stands for it.
+"""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..datasets.autoencoder import TrainCrops, fixed_mels
+from ..datasets.autoencoder import BLOCK_FRAMES, TrainCrops, end_of, fixed_mels, is_sound
 from ..distributed import print0
 from ..errors import UserError, require
 from ..media.spectral import log_mel
@@ -20,6 +25,9 @@ from ..models.autoencoder.formats import (
 from ..models.autoencoder.model import MelAutoencoder
 from ..models.autoencoder.vocoder import Vocoder
 from ..models.saved import SavedModel, keep_if_in_a_run, read_saved
+
+SILENCE_STEPS = 16  # the middle one is far from the edges
+SILENCE_TOLERANCE = 0.1  # standard deviations; latents may have been rounded, or generated
 
 
 def training_mels(model: MelAutoencoder) -> list[Tensor]:
@@ -38,6 +46,11 @@ def _with_scale(saved: SavedModel, model: MelAutoencoder) -> SavedModel:
     if saved.files and fingerprint(saved) == fingerprint(read_saved(saved.source.parents[1])):
         return saved
     return saved.replace(files=diffusers_files(model, training_mels(model)))
+
+
+def _by_value(values: list[int]) -> dict[int, list[int]]:
+    """The indices that hold each value."""
+    return {value: [n for n, own in enumerate(values) if own == value] for value in set(values)}
 
 
 class Autoencoder:
@@ -64,6 +77,13 @@ class Autoencoder:
     def fingerprint(self) -> bytes:
         return fingerprint(self.saved)
 
+    @functools.cached_property
+    def silence(self) -> Tensor:
+        """The latent step of padding, [C, height, 1]."""
+        shape = 1, self.cfg.mel.bands, SILENCE_STEPS * self.cfg.model.stride
+        (latents,) = self.encode_mels([torch.full(shape, math.log(self.cfg.mel.floor))])
+        return latents[0, ..., SILENCE_STEPS // 2, None]
+
     def keep(self) -> None:
         """Keeps this model in its run's export/versions/, where further training leaves it."""
         keep_if_in_a_run(as_exported(self.saved), self.fingerprint)
@@ -76,8 +96,14 @@ class Autoencoder:
             f"wave must be [B, 1, samples] or [B, samples], not {list(wave.shape)}",
         )
         require(wave.is_floating_point(), f"wave must be floats in -1 to 1, not {wave.dtype}")
-        mel = log_mel(wave.flatten(1).to(self.device), self.cfg.mel)
-        return torch.cat(list(self.encode_mels([mel])), -1)
+        frames = math.ceil(wave.shape[-1] / self.cfg.mel.hop)
+        waves = wave.flatten(1).to(self.device)
+        ends = [end_of(is_sound(item)) for item in waves]
+        latents = {}
+        for end, items in _by_value(ends).items():
+            mels = [log_mel(waves[items, :end], self.cfg.mel)] if end else []
+            latents |= dict(zip(items, self.encode_padded(mels, frames, len(items)), strict=True))
+        return torch.stack([latents[item] for item in range(len(waves))])
 
     def decode(self, latents: Tensor) -> Tensor:
         """[B, C, height, steps] to audio [B, 1, samples], through the vocoder."""
@@ -91,7 +117,32 @@ class Autoencoder:
             latents.shape[1:-1] == self.latent_shape and latents.numel(),
             f"latents must be [B, {str(self.latent_shape)[1:-1]}, steps], not {[*latents.shape]}",
         )
-        return torch.cat(list(self.decode_mels([latents])), -1)
+        mels = {}
+        for items in _by_value([self._unpadded_steps(item) for item in latents]).values():
+            decoded = torch.cat(list(self.decode_padded(latents[items])), -1)
+            mels |= dict(zip(items, decoded, strict=True))
+        return torch.stack([mels[item] for item in range(len(latents))])
+
+    def encode_padded(self, mels: Iterable[Tensor], frames: int, batch: int = 1) -> Tensor:
+        """Pieces [B, bands, frames] of clips that end together, filled up to `frames`."""
+        pieces = list(self.encode_mels(mels))
+        missing = math.ceil(frames / self.cfg.model.stride) - sum(p.shape[-1] for p in pieces)
+        if missing > 0:
+            pieces.append(self.silence.expand(batch, -1, -1, missing))
+        return torch.cat(pieces, -1)
+
+    def _unpadded_steps(self, latents: Tensor) -> int:
+        errors = (latents.to(self.device) - self.silence).square().mean((0, 1)).sqrt()
+        return end_of(~(errors <= SILENCE_TOLERANCE))
+
+    def decode_padded(self, latents: Tensor) -> Iterator[Tensor]:
+        """[B, C, height, steps] of clips that end together, to pieces [B, bands, frames]."""
+        steps = self._unpadded_steps(latents[0])
+        yield from self.decode_mels([latents[..., :steps]])
+        mel = self.cfg.mel
+        for missing in range((latents.shape[-1] - steps) * self.cfg.model.stride, 0, -BLOCK_FRAMES):
+            shape = len(latents), mel.bands, min(missing, BLOCK_FRAMES)
+            yield torch.full(shape, math.log(mel.floor), device=self.device)
 
     def encode_mels(self, mels: Iterable[Tensor]) -> Iterator[Tensor]:
         """Pieces [B, bands, frames] of one long mel, in bounded memory."""
