@@ -1,11 +1,12 @@
-"""Train a text-to-video diffusion transformer (after Open-Sora 1.0's STDiT).
+"""Train a text-to-video diffusion transformer: Open-Sora 1.0's STDiT, or Wan, whole or with LoRA.
 
     torchrun --nproc_per_node 2 train_dit.py --config_path configs/dit/small.yaml
-    torchrun --nproc_per_node 8 train_dit.py --config_path configs/dit/16x256x256.yaml
+    torchrun --nproc_per_node 8 train_dit.py --config_path configs/dit/wan_14b_lora.yaml
 
-Data: data.train_fileslist and data.val_fileslist are CSV files of path,caption, naming videos
-or stills. Run the same command again to resume.
-See docs/dit.md.
+Data: data.train_data_dir and data.val_data_dir hold videos and stills, each with its caption in a
+.txt beside it. Or data.train_fileslist and data.val_fileslist are CSV or JSONL files of paths and
+captions. Run the same command again to resume.
+See docs/dit.md and docs/wan.md.
 """
 
 from copy import deepcopy
@@ -22,29 +23,24 @@ from lib import distributed, media
 from lib.checkpoint import Checkpoints
 from lib.config import load_config
 from lib.datasets.base import (
-    ResumableBatchSampler,
     as_batch,
     data_manifests,
     loader_options,
     to_device,
     validation_items,
 )
+from lib.datasets.buckets import BucketBatchSampler
 from lib.datasets.dit import CaptionedClips, use_cache
-from lib.distributed import (
-    SampleRNG,
-    StopSignal,
-    count_parameters,
-    derive_seed,
-    print0,
-)
+from lib.distributed import SampleRNG, StopSignal, count_parameters, derive_seed, print0
 from lib.errors import require, run_main
 from lib.media.tensors import to_frames
 from lib.metrics import MetricsLog, print_scores, validation_means
-from lib.models.dit.diffusion import Diffusion, make_diffusion
+from lib.models.dit.architectures import make_denoiser, make_encoders
+from lib.models.dit.denoiser import Denoiser
+from lib.models.dit.diffusion import Diffusion, give_first_frame, make_diffusion
 from lib.models.dit.encoders import Encoders
-from lib.models.dit.formats import describe_dit, export_dit, init_stdit
+from lib.models.dit.formats import describe_dit, export_dit, init_dit
 from lib.models.dit.sampling import sample_latents
-from lib.models.dit.stdit import STDiT
 from lib.models.saved import check_as_trained
 from lib.optim import FiniteGuard, schedule_lr, update_ema
 from lib.schemas.dit import DiTConfig
@@ -53,10 +49,9 @@ from lib.weights import full_state_dict
 VAL_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of the training timesteps
 
 
-def build_model(cfg: DiTConfig, encoders: Encoders, device: torch.device) -> STDiT:
+def build_model(cfg: DiTConfig, encoders: Encoders, dtype: torch.dtype) -> Denoiser:
     torch.manual_seed(cfg.run.seed)
-    with torch.device(device):
-        model = STDiT(cfg.model, encoders.sizes)
+    model = make_denoiser(cfg, encoders, dtype)
     return model
 
 
@@ -69,60 +64,63 @@ def main() -> None:
     dtype, deterministic = distributed.set_numerics(cfg.run, device)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     accumulation = cfg.data.gradient_accumulation_steps
-    # Neighbouring ranks share clips, each taking some of the frames. Every rank's loss is a mean
-    # over as many numbers, so averaging gradients over all ranks is right in any layout.
+    # Under sequence parallelism, neighbouring ranks load the same clips and draw the same noise.
     sp_size = 1 if cfg.run.validate_only else cfg.parallel.sequence
     require(world_size % sp_size == 0, f"parallel.sequence must divide the {world_size} ranks")
-    data_rank, sp_rank = divmod(rank, sp_size)
+    data_rank = rank // sp_size
     data_ranks = world_size // sp_size
-    frames_per_rank = cfg.data.num_frames // sp_size
-    own_frames = slice(sp_rank * frames_per_rank, (sp_rank + 1) * frames_per_rank)
     global_batch = cfg.data.batch_size * accumulation * data_ranks
     folder = Path(cfg.data.train_output_dir)
 
     # Data
-    encoders = Encoders(cfg, device, dtype)
+    encoders = make_encoders(cfg, device, dtype)
     diffusion = make_diffusion(cfg.diffusion, device)
-    val_set = CaptionedClips(cfg, "val")
+    val_set = CaptionedClips(cfg, "val", encoders.grid)
     if cfg.run.validate_only:
-        model = build_model(cfg, encoders, device)
-        init_stdit(model, cfg)
-        check_as_trained(cfg, describe_dit(cfg, model, encoders))
+        model = build_model(cfg, encoders, dtype)
+        init_dit(model, cfg)
+        check_as_trained(cfg, describe_dit(cfg, model.stored, encoders))
         with autocast:
-            return print_scores(validate(model.eval(), encoders, diffusion, val_set, cfg))
-    train_set = CaptionedClips(cfg, "train", global_batch, own_frames)
+            losses_by_clip = validate(model.eval(), encoders, diffusion, val_set, cfg)
+        return print_scores(validation_means(losses_by_clip))
+    train_set = CaptionedClips(cfg, "train", encoders.grid, global_batch)
+    # The sampler deals an epoch's places to the ranks; `batches` shuffles the clips into them.
     sampler: DistributedSampler = DistributedSampler(
-        train_set, data_ranks, data_rank, seed=cfg.run.seed, drop_last=True
+        train_set, data_ranks, data_rank, shuffle=False, seed=cfg.run.seed, drop_last=True
     )
-    batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
+    batches = BucketBatchSampler(sampler, cfg.data.batch_size, accumulation, train_set.bucket_of)
     loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
     print0(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
     print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
+    if rank == 0:
+        print0(encoders.report_cut(train_set.captions))
 
     # Model and optimizer
-    model = build_model(cfg, encoders, device)
-    ema = deepcopy(model).eval().requires_grad_(False)
+    model = build_model(cfg, encoders, dtype)
+    stored = model.stored  # the whole model, or LoRA's adapter alone
+    ema = deepcopy(stored).eval().requires_grad_(False)
     if sp_size > 1:
         model.enable_sequence_parallel(dist.new_subgroups(sp_size)[0])
     if cfg.parallel.fsdp:
-        shard(model, dtype, device)
-        shard(ema, dtype, device)
+        empty_ema = deepcopy(ema).to("meta")
+        shard(model, dtype, device, ema)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     opt = cfg.optimizer
     optimizer = torch.optim.AdamW(
         trained, lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
     )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    print0(f"STDiT: {count_parameters(model)}")
+    print0(f"{type(model).__name__}: {count_parameters(model)}; {count_parameters(stored)} saved")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
-    state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
+    state = {"state_dict": stored, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     inputs = data_manifests(train_set, val_set) | encoders.manifests
     checkpoints = Checkpoints(cfg, state, global_batch, inputs)
     start = batches.start = checkpoints.resume()
     if start == 0 and cfg.ckpt.init_from:
-        init_stdit(model, cfg)
-        ema.load_state_dict(model.state_dict())
+        init_dit(model, cfg)
+        ema.load_state_dict(stored.state_dict())
+    buckets = train_set.sort_into_buckets()
     if cfg.encoders.cache:
         use_cache(cfg, train_set, val_set, encoders)
     ddp: nn.Module = model
@@ -130,15 +128,14 @@ def main() -> None:
         ddp = DDP(model, **distributed.ddp_options(deterministic))
         ddp.broadcast_buffers = False  # they are constants
     if distributed.should_compile(cfg.run, device):
-        for block in model.blocks:  # all alike, so one compilation serves them
-            block.compile()
+        model.compile_blocks(buckets)
     log = MetricsLog(cfg, start, global_batch, device)
 
-    def whole_ema() -> STDiT:
-        """Not sharded, so that each rank can work through its own clips. A collective."""
+    def whole_ema() -> nn.Module:
+        """Not sharded. A collective."""
         if not cfg.parallel.fsdp:
             return ema
-        whole = build_model(cfg, encoders, torch.device("meta")).eval().requires_grad_(False)
+        whole = deepcopy(empty_ema)
         whole.load_state_dict(full_state_dict(ema.state_dict(), device), assign=True)
         return whole
 
@@ -146,8 +143,9 @@ def main() -> None:
         checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         whole = whole_ema()
-        with autocast:
-            scores = validate(whole, encoders, diffusion, val_set, cfg, samples)
+        with model.averaged(whole) as averaged, autocast:
+            losses_by_clip = validate(averaged, encoders, diffusion, val_set, cfg, samples)
+        scores = validation_means(losses_by_clip)
         checkpoints.update_best(step, scores["val/loss"])
         if rank == 0:
             export_dit(folder / "export", describe_dit(cfg, whole, encoders), device)
@@ -168,14 +166,16 @@ def main() -> None:
                 ddp.require_backward_grad_sync = micro_step == accumulation
             else:
                 ddp.set_requires_gradient_sync(micro_step == accumulation)  # type: ignore[operator]
-            mean, std = encoders.posterior(batch)  # [B, C, T, h, w]
-            text, mask = encoders.text(batch)  # [B, tokens, channels], [B, tokens]
-            # Ranks that share a clip draw alike, for all its frames, and keep their own.
             rng = SampleRNG(batch["seed"], device)
-            latents = mean + std * rng.normal(*encoders.sizes.latent)[:, :, own_frames]
-            noise = rng.normal(*encoders.sizes.latent)[:, :, own_frames]
+            mean, std = encoders.posterior(batch)  # [B, C, T, h, w]
+            latents = mean + std * rng.normal_like(mean)
+            noise = rng.normal_like(latents)
             timesteps = diffusion.timesteps(rng.uniform())  # [B]
             drop_caption = rng.uniform() < cfg.diffusion.caption_dropout  # [B]
+            text, mask = encoders.text(batch, drop_caption)  # [B, tokens, channels], [B, tokens]
+            if cfg.diffusion.first_frame:
+                given = rng.uniform() < cfg.diffusion.first_frame  # [B]
+                timesteps = give_first_frame(timesteps, given, latents.shape[2])  # [B, T]
             noisy = diffusion.add_noise(latents, noise, timesteps)
             with autocast:
                 output = ddp(noisy, timesteps, text, mask, drop_caption)
@@ -191,7 +191,7 @@ def main() -> None:
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        update_ema(ema, model, step, cfg.ema_decay)
+        update_ema(ema, stored, step, cfg.ema_decay)
         log.add(grad_norm=grad_norm)
 
         validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
@@ -211,28 +211,29 @@ def main() -> None:
     dist.destroy_process_group()
 
 
-def shard(model: STDiT, dtype: torch.dtype, device: torch.device) -> None:
+def shard(model: Denoiser, dtype: torch.dtype, device: torch.device, *copies: nn.Module) -> None:
     """FSDP2: each rank keeps a part of every parameter, and gathers one block at a time."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     # Inputs are not cast, as bf16 would round the timesteps.
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for module in (*model.blocks, model):
+    gathered = None if model.keeps_dtypes else dtype
+    policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+    for module in (*model.blocks, model, *copies):
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 @torch.no_grad()
 @distributed.eager_mode()
 def validate(
-    model: STDiT,
+    model: Denoiser,
     encoders: Encoders,
     diffusion: Diffusion,
     val_set: CaptionedClips,
     cfg: DiTConfig,
     samples: Path | None = None,
-) -> dict[str, float]:
-    """The loss at fixed noise and timesteps, and a video for each prompt."""
+) -> dict[int, dict[str, float]]:
+    """This rank's clips' losses at fixed noise and timesteps, and a video for each prompt."""
     device = encoders.device
     timesteps = diffusion.timesteps(torch.tensor(VAL_QUANTILES, device=device))
     drop_caption = torch.zeros(1, dtype=torch.bool, device=device)
@@ -244,8 +245,11 @@ def validate(
         rng = SampleRNG(batch["seed"], device)
         latents = mean + std * rng.normal_like(mean)
         noise = rng.normal_like(latents)
+        given = rng.uniform() < cfg.diffusion.first_frame
         losses = []
         for timestep in timesteps.split(1):
+            if cfg.diffusion.first_frame:
+                timestep = give_first_frame(timestep, given, latents.shape[2])
             noisy = diffusion.add_noise(latents, noise, timestep)
             output = model(noisy, timestep, text, mask, drop_caption)
             losses.append(diffusion.losses(output, latents, noise, timestep)["loss"])
@@ -254,11 +258,10 @@ def validate(
     prompts = val_set.prompts()
     for index in range(dist.get_rank(), len(prompts), dist.get_world_size()):
         if samples:
-            text, mask = encoders.text(to_device(as_batch(val_set.text(prompts[index])), device))
-            frames = encoders.decode(sample_latents(model, cfg, text, mask, seed=index))
-            media.write_video(samples / f"{index}.mp4", to_frames(frames), cfg.sample.fps)
+            frames = encoders.decode(sample_latents(model, encoders, cfg, prompts[index], index))
+            media.write_video(samples / f"{index}.mp4", to_frames(frames), cfg.sample_fps)
             (samples / f"{index}.txt").write_text(prompts[index], encoding="utf-8")
-    return validation_means(scores)
+    return scores
 
 
 if __name__ == "__main__":

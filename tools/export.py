@@ -28,9 +28,8 @@ from lib.models.autoencoder.model import MelAutoencoder
 from lib.models.avatar.formats import export_avatar
 from lib.models.codec.formats import describe_codec, export_codec, init_codec
 from lib.models.codec.model import Codec
-from lib.models.dit.encoders import Encoders
-from lib.models.dit.formats import describe_dit, export_dit, init_stdit
-from lib.models.dit.stdit import STDiT
+from lib.models.dit.architectures import make_denoiser, make_encoders
+from lib.models.dit.formats import describe_dit, export_dit, init_dit, is_wan
 from lib.models.saved import EXPORT_CONFIG, SavedModel, check_as_trained, init_weights, read_saved
 from lib.models.syncnet.formats import describe_syncnet, export_syncnet
 from lib.models.syncnet.inputs import FrameStacker
@@ -89,9 +88,9 @@ def convert(cfg: Any) -> SavedModel:
         init_autoencoder(autoencoder := MelAutoencoder(cfg), cfg)
         return describe_autoencoder(autoencoder, training_mels(autoencoder))
     if isinstance(cfg, DiTConfig):
-        encoders = Encoders(cfg, CPU, torch.float32)
-        init_stdit(dit := STDiT(cfg.model, encoders.sizes), cfg)
-        return describe_dit(cfg, dit, encoders)
+        encoders = make_encoders(cfg, CPU, torch.float32)
+        init_dit(dit := make_denoiser(cfg, encoders, torch.float32), cfg)
+        return describe_dit(cfg, dit.stored, encoders)
     raise UserError("LAM's weights do not fit this avatar model; leave out --config_path")
 
 
@@ -115,7 +114,9 @@ def main() -> None:
         saved = convert(cfg)
         check_as_trained(cfg, saved)
     else:
-        saved = load(source).saved
+        saved = read_saved(source)
+        if not is_wan(saved):
+            saved = load(source).saved
         saved.card |= {"kind": saved.kind, "final": True}
     if used:
         kind = read_saved(target).kind

@@ -2,6 +2,7 @@
 
     python -m tools.sample_video runs/dit-small/export --prompt "a man waves" --seed 1 --out a.mp4
     python -m tools.sample_video runs/dit-small/export --prompts prompts.txt --out videos/clip.mp4
+    python -m tools.sample_video runs/wan/export --prompt "it walks" --image cat.jpg --out a.mp4
 
 With a file of prompts, one a line, the videos are numbered: clip-000.mp4, clip-001.mp4 and so on.
 """
@@ -32,6 +33,13 @@ def main() -> None:
     parser.add_argument(
         "--scheduler", help="euler or dpm++ for flow; ddim, ddpm or dpm++ for iddpm"
     )
+    parser.add_argument(
+        "--negative-prompt", help="what guidance steers away from; unset: the run's"
+    )
+    parser.add_argument("--num-frames", type=positive_int, help="unset: the run's")
+    parser.add_argument("--height", type=positive_int, help="unset: the run's")
+    parser.add_argument("--width", type=positive_int, help="unset: the run's")
+    parser.add_argument("--image", type=Path, help="the first frame, for Wan")
     args = parser.parse_args()
 
     lines = read_text(args.prompts).splitlines() if args.prompts else [args.prompt]
@@ -42,10 +50,24 @@ def main() -> None:
         paths = [args.out.with_stem(f"{args.out.stem}-{n:03d}") for n in range(len(prompts))]
     for path in paths:
         check_video_output(path)
+        require(not args.image or path.resolve() != args.image.resolve(), f"{path} is the --image")
+    if args.image:
+        media.read_image(args.image)  # so that a bad one is named before the model loads
 
     generator = VideoGenerator(read_saved(args.export), find_device())
     for seed, (prompt, path) in enumerate(zip(prompts, paths, strict=True), args.seed):
-        frames = generator.generate(prompt, seed, args.steps, args.guidance, args.scheduler)
+        frames = generator.generate(
+            prompt,
+            seed,
+            args.steps,
+            args.guidance,
+            args.scheduler,
+            negative_prompt=args.negative_prompt,
+            num_frames=args.num_frames,
+            height=args.height,
+            width=args.width,
+            image=args.image,
+        )
         media.write_video(path, to_frames(frames), generator.fps)
         print(f"{path}: {prompt}", flush=True)
 

@@ -17,9 +17,10 @@ data:
   val_fileslist: data/captioned/val.csv
   train_output_dir: runs/dit-16x256x256
   num_frames: 16
-  frame_interval: 3
+  fps: 8
   height: 256
   width: 256
+  buckets: true
   batch_size: 8
   num_workers: 20  # to decode 1080p as fast as the VAE encodes it
   num_val_samples: 128

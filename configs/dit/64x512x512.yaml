@@ -18,9 +18,10 @@ data:
   val_fileslist: data/captioned/val.csv
   train_output_dir: runs/dit-64x512x512
   num_frames: 64
-  frame_interval: 2
+  fps: 12
   height: 512
   width: 512
+  buckets: true
   batch_size: 1
   num_workers: 20  # to decode 1080p as fast as the VAE encodes it
   num_val_samples: 16

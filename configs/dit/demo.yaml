@@ -14,16 +14,16 @@ diffusion:
 sample:
   steps: 20
   guidance: 2
-  fps: 4
 ema_decay: 0.99
 data:
   train_fileslist: data/demo/dit/train.csv
   val_fileslist: data/demo/dit/val.csv
   train_output_dir: runs/dit-demo
   num_frames: 4
-  frame_interval: 1
+  fps: 4
   height: 32
   width: 32
+  buckets: true
   batch_size: 8
   num_workers: 0
 optimizer:

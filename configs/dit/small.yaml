@@ -20,10 +20,11 @@ data:
   val_fileslist: data/captioned/val.csv
   train_output_dir: runs/dit-small
   num_frames: 8
-  frame_interval: 3
+  fps: 8
   max_frames: 8
   height: 64
   width: 64
+  buckets: true
   batch_size: 8
   num_workers: 0
 optimizer:

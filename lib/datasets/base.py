@@ -84,6 +84,10 @@ class FileDataset(Dataset[Item]):
         quantile = (slot % len(self.paths) + rng.random()) / len(self.paths)
         return int(np.searchsorted(self.shares[:-1], quantile))
 
+    def substitute(self, slot: int, rng: np.random.Generator) -> int:
+        """The slot to try when this one's file cannot be used."""
+        return int(rng.integers(len(self.paths)))
+
     def try_load(self, index: int, rng: np.random.Generator) -> Item | None:
         try:
             return self.load(index, rng)
@@ -107,7 +111,7 @@ class FileDataset(Dataset[Item]):
         for skipped in range(MAX_TRIES):
             if item := self.try_load(self.draw(index, rng), rng):
                 return item | {"seed": torch.tensor(seed), "skipped_files": torch.tensor(skipped)}
-            index = int(rng.integers(len(self.paths)))
+            index = self.substitute(index, rng)
         raise UserError(f"{MAX_TRIES} training files in a row could not be read")
 
     def __getitems__(self, keys: list[Key]) -> list[Item] | UserError:
@@ -139,13 +143,17 @@ class ResumableBatchSampler:
         self.accumulation = accumulation
         self.start = 0
 
+    def indices(self, epoch: int) -> list[int]:
+        """This rank's share of an epoch."""
+        self.sampler.set_epoch(epoch)
+        return list(self.sampler)
+
     def __iter__(self) -> Iterator[list[Key]]:
         per_step = self.batch_size * self.accumulation
         steps_per_epoch = len(self.sampler) // per_step
         first_epoch, done = divmod(self.start, steps_per_epoch)
         for epoch in itertools.count(first_epoch):
-            self.sampler.set_epoch(epoch)
-            indices = list(self.sampler)
+            indices = self.indices(epoch)
             for at in range(done * per_step, steps_per_epoch * per_step, self.batch_size):
                 batch = indices[at : at + self.batch_size]
                 yield [(index, derive_seed(self.sampler.seed, epoch, index)) for index in batch]

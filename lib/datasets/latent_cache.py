@@ -31,6 +31,7 @@ from ..files import atomic_file
 from ..manifest import BYTES_READ, content_digest
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 ReadFrames = Callable[[str], Iterable[np.ndarray]]
 
 VERSION = 2
@@ -74,6 +75,14 @@ def _in_step(work: Iterable[T]) -> Iterator[T]:
             met = time.monotonic()
     while any(gather(False)):
         pass
+
+
+def map_over_ranks(function: Callable[[T], Result], work: Sequence[T]) -> dict[T, Result]:
+    """Each rank does its share in threads, and gets all the results. A collective."""
+    own = _own_share(work)
+    with ThreadPoolExecutor(8) as pool:
+        results = dict(zip(own, _in_step(pool.map(function, own)), strict=True))
+    return {piece: result for part in gather(results) for piece, result in part.items()}
 
 
 def _check_shared(folder: Path) -> None:
@@ -139,13 +148,10 @@ class LatentCache:
     ) -> list[str]:
         """Adds what is missing, and returns the name of each file's entry. A collective.
 
-        `encode` takes uint8 [frames, H, W, 3], and gives a latent for each frame.
+        `encode` takes uint8 [frames, H, W, 3], a block of them, and gives their latents.
         """
         _check_shared(self.folder)
-        own = _own_share(paths)
-        with ThreadPoolExecutor(8) as pool:
-            looked_up = dict(zip(own, _in_step(pool.map(self._look_up, own)), strict=True))
-        found = {path: entry for part in gather(looked_up) for path, entry in part.items()}
+        found = map_over_ranks(self._look_up, paths)
         missing = {name: path for path, (name, whole) in found.items() if not whole}
         videos = _own_share(sorted(missing.items()))
         blocks = _Blocks(videos, read_frames, self.block)
@@ -178,6 +184,10 @@ class LatentCache:
             values = self._part(path, name, first // self.block + 1).get_slice("values")
             pieces.append(values[max(start - first, 0) : min(end - first, self.block)].float())
         return torch.cat(pieces)
+
+    def read_block(self, path: str, name: str, start: int) -> Tensor:
+        """The latents of the block from frame `start`, for an encoder that compresses time."""
+        return self._part(path, name, start // self.block + 1).get_tensor("values").float()
 
 
 class TextCache:

@@ -23,7 +23,7 @@ def _in_samples(folder: str, root: str) -> bool:
     )
 
 
-def _search(roots: Sequence[str], suffixes: Collection[str]) -> list[str]:
+def search_folders(roots: Sequence[str], suffixes: Collection[str]) -> list[str]:
     real = functools.cache(os.path.realpath)
     in_samples = functools.cache(_in_samples)
     found: dict[tuple[str, str], str] = {}
@@ -44,7 +44,7 @@ def _search(roots: Sequence[str], suffixes: Collection[str]) -> list[str]:
 def _listed(cfg: DataConfig, split: str, suffixes: Collection[str]) -> list[str]:
     folders, lists = cfg.sources(split)
     if folders:
-        return _search(list(map(str, folders)), suffixes)
+        return search_folders(list(map(str, folders)), suffixes)
     return [path for file_list in lists for path in read_file_list(file_list)]
 
 

@@ -30,7 +30,10 @@ Schema = TypeVar("Schema")
 
 EXPORT_VERSION = 1
 EXPORT_CONFIG = "quintet.yaml"
-WEIGHTS_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+OUR_WEIGHTS = "model.safetensors"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+LORA_WEIGHTS = "pytorch_lora_weights.safetensors"
+WEIGHTS_FILES = (OUR_WEIGHTS, DIFFUSERS_WEIGHTS, LORA_WEIGHTS)
 JSON_FILES = ("config.json", "preprocessor_config.json", "encoder.json")
 VERSIONS = "versions"  # in an export: earlier models, which coded files may still need
 PROBE_VALUES = 256
@@ -232,8 +235,16 @@ def reproduces(
     return True
 
 
+def _weights_file(saved: SavedModel) -> str:
+    """What diffusers can load gets the name that diffusers looks for."""
+    if any(".lora_A." in name for name in saved.weights):
+        return LORA_WEIGHTS
+    is_diffusers = saved.weights.keys() & {"encoder.conv_in.weight", "patch_embedding.weight"}
+    return DIFFUSERS_WEIGHTS if is_diffusers else OUR_WEIGHTS
+
+
 def write_export(folder: Path, saved: SavedModel) -> None:
-    name = WEIGHTS_FILES["encoder.conv_in.weight" in saved.weights]  # diffusers has its own
+    name = _weights_file(saved)
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in saved.weights.items()}
     metadata = {"format": "pt", "version": str(EXPORT_VERSION), "card": json.dumps(saved.card)}
     with atomic_files(folder) as temporary:

@@ -1,34 +1,74 @@
-"""The config of train_dit.py. See docs/dit.md."""
+"""The config of train_dit.py. See docs/dit.md and docs/wan.md."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
-from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Share, Weight, one_of
+from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
 from .common import Config, DataConfig, OptimizerConfig
 
 SCHEDULERS = {"iddpm": ("ddim", "ddpm", "dpm++"), "flow": ("euler", "dpm++")}  # default first
 SCHEDULER = one_of("", "ddim", "ddpm", "dpm++", "euler")
+ASPECT_RATIOS = (0.5, 0.5625, 0.75, 1.0, 1.333, 1.778, 2.0)
+WAN_TOKENS = 512  # Wan attends to padding, so every caption is padded as in its training
+Probability = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
+
+
+class Shape(NamedTuple):
+    """Of a clip, in pixels."""
+
+    frames: int
+    height: int
+    width: int
+
+
+class Grid(NamedTuple):
+    """The shapes that a VAE and a model's patches allow."""
+
+    pixels: int  # height and width are multiples of this
+    frames: int  # so is the length; less one, if causal
+    causal: bool  # the VAE compresses time, and codes a clip's first frame alone
+
+    def floor_frames(self, count: int) -> int:
+        """The longest allowed length up to `count`; the shortest, if there is none."""
+        if self.causal:
+            return 1 + (count - 1) // self.frames * self.frames
+        return max(count // self.frames, 1) * self.frames
+
+    def check_frames(self, count: int, name: str) -> None:
+        rule = f"{'1 more than ' if self.causal else ''}a multiple of {self.frames}"
+        fitting = self.floor_frames(max(count, 1))
+        require(count == fitting, f"{name} must be {rule}, such as {fitting}, not {count}")
+
+    def check(self, shape: Shape, prefix: str) -> None:
+        self.check_frames(shape.frames, f"{prefix}num_frames")
+        for name, side in (("height", shape.height), ("width", shape.width)):
+            require(
+                side > 0 and side % self.pixels == 0,
+                f"{prefix}{name} must be a multiple of {self.pixels} (the VAE's stride times the "
+                f"model's patch), not {side}",
+            )
 
 
 @dataclass
 class VideoDataConfig(DataConfig):
-    root: Annotated[str, FREE] = ""  # of the CSV's relative paths; empty: the CSV's folder
+    root: Annotated[str, FREE] = ""  # of a table's relative paths; empty: the table's folder
     num_frames: Count = 16
+    fps: Weight = 0.0  # frames taken from each second of video; 0: by frame_interval
     frame_interval: Count = 3
     height: Count = 256
     width: Count = 256
     max_frames: Natural = 0  # use only each video's first so many sampled frames; 0: all
     flip: bool = False
+    buckets: bool = False  # without them, every clip is cut to num_frames x height x width
+    aspect_ratios: Annotated[list[float], POSITIVE] = field(  # width over height
+        default_factory=lambda: list(ASPECT_RATIOS)
+    )
+    frame_counts: Annotated[list[int], POSITIVE] = field(default_factory=list)  # empty: halvings
 
-    def sources(self, split: str) -> tuple[list[str], list[str]]:
-        lists = getattr(self, f"{split}_fileslist")
-        require(lists, f"set data.{split}_fileslist to a CSV of paths and captions")
-        require(
-            not getattr(self, f"{split}_data_dir"),
-            f"data.{split}_data_dir has no captions; use only data.{split}_fileslist",
-        )
-        return [], lists
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.num_frames, self.height, self.width)
 
 
 @dataclass
@@ -56,11 +96,23 @@ class STDiTConfig:
 
 
 @dataclass
+class ModelConfig(STDiTConfig):
+    architecture: Annotated[str, one_of("stdit", "wan"), BOUND] = "stdit"
+    pretrained: str = ""  # Wan's diffusers pipeline, by folder or hub name
+
+
+@dataclass
+class LoRAConfig:
+    rank: Natural = 0  # 0: train the whole model
+
+
+@dataclass
 class DiffusionConfig:
     kind: Annotated[str, one_of("iddpm", "flow")] = "iddpm"
     caption_dropout: Share = 0.1
     time_mean: float = 0.0  # of flow's logit-normal times; above 0 is towards noise
     time_std: Positive = 1.0
+    first_frame: Probability = 0.0  # the share of clips whose first frame is given clean
 
 
 @dataclass
@@ -72,10 +124,11 @@ class ParallelConfig:
 @dataclass
 class SampleConfig:
     prompts: Annotated[list[str], FREE] = field(default_factory=list)  # empty: validation captions
+    negative_prompt: Annotated[str, FREE] = ""
     steps: Annotated[Count, FREE] = 50
     guidance: Annotated[Weight, FREE] = 7.0
-    scheduler: Annotated[str, SCHEDULER, FREE] = ""  # empty: the default for diffusion.kind
-    fps: Annotated[Positive, FREE] = 8.0
+    scheduler: Annotated[str, SCHEDULER, FREE] = ""  # empty: Wan's own, or diffusion.kind's first
+    fps: Annotated[Weight, FREE] = 0.0  # 0: data.fps, or else 8
 
     def check(self, kind: str) -> None:
         require(
@@ -92,27 +145,57 @@ class DiTConfig(Config):
         default_factory=lambda: OptimizerConfig(2e-5, weight_decay=0.0)
     )
     encoders: EncodersConfig = field(default_factory=EncodersConfig)
-    model: STDiTConfig = field(default_factory=STDiTConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
     diffusion: DiffusionConfig = field(default_factory=DiffusionConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
     ema_decay: Share = 0.9999
 
+    @property
+    def sample_fps(self) -> float:
+        return self.sample.fps or self.data.fps or 8.0
+
     def check(self) -> None:
         super().check()
-        data = self.data
+        require(
+            not 0 < self.data.max_frames < self.data.num_frames,
+            "data.max_frames must be at least data.num_frames, or 0",
+        )
+        if self.model.architecture == "wan":
+            self._check_wan()
+        else:
+            self._check_stdit()
+        self.sample.check(self.diffusion.kind)
+
+    def _check_stdit(self) -> None:
         model = self.model
+        only_wan = {
+            "model.pretrained": model.pretrained,
+            "lora.rank": self.lora.rank,
+            "diffusion.first_frame": self.diffusion.first_frame,
+        }
+        for key, value in only_wan.items():
+            require(not value, f"{key} needs model.architecture=wan")
         require(len(model.patch) == 3, "model.patch must be [frames, height, width]")
         require(
             model.width % model.heads == model.width % 4 == 0,
             "model.width must be a multiple of model.heads and of 4",
         )
         require(
-            data.num_frames % (model.patch[0] * self.parallel.sequence) == 0,
+            self.data.num_frames % (model.patch[0] * self.parallel.sequence) == 0,
             "data.num_frames must be a multiple of model.patch[0] x parallel.sequence",
         )
-        require(
-            not 0 < data.max_frames < data.num_frames,
-            "data.max_frames must be at least data.num_frames, or 0",
-        )
-        self.sample.check(self.diffusion.kind)
+
+    def _check_wan(self) -> None:
+        require(self.model.pretrained, "set model.pretrained to a Wan pipeline's folder or name")
+        needs = {
+            "diffusion.kind=flow": self.diffusion.kind == "flow",
+            "parallel.sequence=1": self.parallel.sequence == 1,
+            "model.train_only_temporal=false": not self.model.train_only_temporal,
+            "encoders.normalise_text=false": not self.encoders.normalise_text,
+            "encoders.clean_text=false": not self.encoders.clean_text,
+            f"encoders.max_tokens={WAN_TOKENS} or fewer": self.encoders.max_tokens <= WAN_TOKENS,
+        }
+        unmet = [need for need, met in needs.items() if not met]
+        require(not unmet, f"model.architecture=wan needs {', '.join(unmet)}")

@@ -134,6 +134,7 @@ def test_a_script_trains_on_what_it_can_use_and_names_the_rest(
     if name == "dit":
         (tmp_path / "clips.csv").write_text("".join(f"{path},a ball\n" for path in sorted(given)))
         data = [f"data.{split}_fileslist={tmp_path}/clips.csv" for split in ("train", "val")]
+        data += ["data.fps=0", "data.frame_interval=1", "data.buckets=false"]
     done = trainers(name).train(tmp_path / "run", *data)
     assert named(done.stderr, facts) == unusable
     last = jobs.metrics(tmp_path / "run")[-1]

@@ -109,7 +109,7 @@ def train_dit(trainers, run, paths, *settings, **options):
     table = run.with_suffix(".csv")
     table.write_text("".join(f"{path},a ball\n" for path in paths))
     settings = f"data.train_fileslist={table}", "run.max_train_steps=1", *settings
-    return trainers("dit").train(run, *settings, **options)
+    return trainers("dit").train(run, "data.fps=0", "data.frame_interval=1", *settings, **options)
 
 
 CLIP_FRAMES = {"flv.flv": 22, "uneven_rate.mp4": 48, "held_last_frame.mp4": 59, "animated.webp": 12}
@@ -126,7 +126,7 @@ def test_train_dit_skips_no_draw(trainers, folder, tmp_path, cache):
 @pytest.mark.soak
 def test_train_dit_counts_the_frames(trainers, folder, tmp_path):
     paths = [folder / name for name in CLIP_FRAMES]
-    settings = "data.num_frames=64", f"data.val_fileslist={tmp_path}/run.csv"
+    settings = "data.num_frames=64", "data.buckets=false", f"data.val_fileslist={tmp_path}/run.csv"
     done = train_dit(trainers, tmp_path / "run", paths, *settings, check=False)
     jobs.assert_refused(done, *(f"{name}: gives {n} frames" for name, n in CLIP_FRAMES.items()))
 

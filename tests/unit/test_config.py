@@ -104,8 +104,6 @@ def test_a_folder_on_the_command_line_replaces_the_files_list(tmp_path):
     assert data.sources("train") == (["X"], [])
     with pytest.raises(UserError, match="not both"):
         read_config(CodecConfig, path, ["data.train_data_dir=X", "data.train_fileslist=Y"])
-    with pytest.raises(UserError, match=r"data\.train_fileslist to a CSV"):
-        read_config(DiTConfig, path, ["data.train_data_dir=X"]).data.sources("train")
 
 
 def test_a_section_given_twice_is_refused(tmp_path):

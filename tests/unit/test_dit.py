@@ -17,8 +17,8 @@ from lib.datasets.latent_cache import LatentCache
 from lib.distributed import SampleRNG
 from lib.metrics import MetricsLog
 from lib.models.dit.diffusion import make_diffusion
-from lib.models.dit.encoders import Encoders
-from lib.models.dit.formats import init_stdit
+from lib.models.dit.encoders import STDiTEncoders
+from lib.models.dit.formats import init_dit
 from lib.models.dit.sampling import sample_latents
 from lib.models.dit.stdit import Sizes, STDiT
 from lib.schemas.dit import SCHEDULERS, DiTConfig, STDiTConfig
@@ -46,9 +46,10 @@ def test_a_samples_draws_depend_on_its_seed_alone():
 
 
 def cached_sets(cfg, dtype=torch.float32, frames_at_once=3):
-    encoders = Encoders(cfg, CPU, dtype)
+    encoders = STDiTEncoders(cfg, CPU, dtype)
     encoders.frames_at_once = frames_at_once  # so that a clip spans blocks
-    sets = CaptionedClips(cfg, "train"), CaptionedClips(cfg, "val")
+    sets = [CaptionedClips(cfg, split, encoders.grid) for split in ("train", "val")]
+    sets[0].sort_into_buckets()
     use_cache(cfg, *sets, encoders)
     return encoders, *sets
 
@@ -62,6 +63,7 @@ def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_pat
     media.write_image(folder / "still.png", media.read_image(folder / "train/001.mp4")[:20])
     (folder / "train.csv").write_text("train/000.mp4,a red ball\nstill.png,a ball\nabsent.mp4,a")
     cfg.data.num_val_samples, cfg.data.num_frames = 1, 2
+    cfg.data.buckets = False
 
     def entries_after_checking():
         encoders, cached, val = cached_sets(cfg)
@@ -70,7 +72,7 @@ def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_pat
         posterior, (text, mask) = encoders.posterior(batch), encoders.text(batch)
         assert all("text" in val.text(prompt) for prompt in val.prompts())
         assert not {"vae", "t5"} & vars(encoders).keys()
-        plain = CaptionedClips(cfg, "train")
+        plain = CaptionedClips(cfg, "train", encoders.grid)
         batch = default_collate([plain[key] for key in keys])
         torch.testing.assert_close(posterior, encoders.posterior(batch), atol=1e-3, rtol=0)
         expected, expected_mask = encoders.text(batch)
@@ -81,9 +83,9 @@ def test_the_cache_equals_the_encoders_and_is_never_stale(cfg, one_rank, tmp_pat
     assert entries_after_checking() == entries_after_checking()
     shutil.copy(folder / "train/002.mp4", folder / "train/000.mp4")
     entries_after_checking()
-    cfg.data.flip, cfg.data.frame_interval, cfg.encoders.normalise_text = True, 2, False
+    cfg.data.flip, cfg.data.fps, cfg.encoders.normalise_text = True, 2, False
     entries_after_checking()
-    vae = Encoders(cfg, CPU, torch.float32).vae
+    vae = STDiTEncoders(cfg, CPU, torch.float32).vae
     vae.quant_conv.bias += 1
     vae.save_pretrained(cfg.encoders.vae)
     entries_after_checking()
@@ -127,9 +129,9 @@ def test_workers_decode_a_long_video_and_it_is_encoded_a_block_at_a_time(one_ran
 
 def test_captions_are_cleaned_only_where_the_config_says(cfg):
     captions = ["a red ball", "A <b>RED</b> ball https://example.com"]
-    assert not torch.equal(*Encoders(cfg, CPU, torch.float32).embed(captions)[0])
+    assert not torch.equal(*STDiTEncoders(cfg, CPU, torch.float32).embed(captions)[0])
     cfg.encoders.clean_text = True
-    torch.testing.assert_close(*Encoders(cfg, CPU, torch.float32).embed(captions)[0])
+    torch.testing.assert_close(*STDiTEncoders(cfg, CPU, torch.float32).embed(captions)[0])
 
 
 def test_a_tokenizer_that_is_only_a_sentencepiece_model_loads(cfg):
@@ -147,13 +149,13 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model_loads(cfg):
         **options,
     )
     expected = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model")).encode("a ball")
-    assert Encoders(cfg, CPU, torch.float32).tokenizer("a ball")["input_ids"] == [*expected, 1]
+    assert STDiTEncoders(cfg, CPU, torch.float32).tokenizer("a ball")["input_ids"] == [*expected, 1]
 
 
 def start_from(model, path):
     cfg = DiTConfig()
     cfg.ckpt.init_from = str(path)
-    init_stdit(model, cfg)
+    init_dit(model, cfg)
 
 
 def random_stdit(latent=(4, 2, 4, 4)):
@@ -192,7 +194,7 @@ def test_init_from_another_size_and_from_pixart(tmp_path):
 def test_each_scheduler_inverts_the_objective_and_guides_all_channels(cfg, kind, name):
     """A perfect model of data that is always 3 with its caption, and 1 without."""
     cfg.diffusion.kind, cfg.sample.scheduler, cfg.sample.guidance = kind, name, 2
-    encoders, objective = Encoders(cfg, CPU, torch.float32), make_diffusion(cfg.diffusion, CPU)
+    encoders, objective = STDiTEncoders(cfg, CPU, torch.float32), make_diffusion(cfg.diffusion, CPU)
 
     def perfect(noisy, timesteps, text, mask, dropped):
         data = torch.where(dropped, 1.0, 3.0).view(2, 1, 1, 1, 1).expand_as(noisy)
@@ -200,8 +202,7 @@ def test_each_scheduler_inverts_the_objective_and_guides_all_channels(cfg, kind,
         noise = (noisy - signal) / objective.add_noise(0 * data, data / data, timesteps)
         return torch.cat([noise - data if kind == "flow" else noise, -data / data], 1)
 
-    perfect.sizes = encoders.sizes
-    assert (sample_latents(perfect, cfg, *encoders.embed(["a ball"]), 0) - 5).abs().max() < 0.05
+    assert (sample_latents(perfect, encoders, cfg, "a ball", 0) - 5).abs().max() < 0.05
 
 
 def test_wandb_gets_each_row_and_one_run_across_a_resume(cfg, one_rank, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from lib.models.codec.discriminators import AudioDiscriminator
 from lib.models.codec.formats import load_codec, read_codec
 from lib.models.codec.losses import audio_losses
 from lib.models.dit.diffusion import IDDPM
-from lib.models.dit.formats import init_stdit
+from lib.models.dit.formats import init_dit
 from lib.models.dit.stdit import Sizes, STDiT
 from lib.models.syncnet.losses import cosine_bce
 from lib.models.syncnet.model import SyncNet, build_syncnet
@@ -147,7 +147,7 @@ def test_dit_output_and_losses(shared):
     model = STDiT(STDiTConfig(*(sizes[name] for name in names)), Sizes(latent, text))
     cfg = DiTConfig()
     cfg.ckpt.init_from = str(folder / "model.pth")
-    init_stdit(model, cfg)  # keeps our own position tables
+    init_dit(model, cfg)  # keeps our own position tables
 
     objective = IDDPM(torch.device("cpu"))
     drawn = latents, _, timesteps = expected["latents"], expected["noise"], expected["timesteps"]

@@ -1,5 +1,6 @@
 """Generated data and stand-in encoders, so that any config runs with no network and no data set."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -68,7 +69,12 @@ def _write_split(cfg: Config, folder: Path, files: int, rng: np.random.Generator
         if isinstance(cfg, SyncNetConfig):
             write_face_clip(folder / f"{index}.mp4", rng)
         elif isinstance(cfg, DiTConfig):
-            frames = footage(rng, cfg.data.height, cfg.data.num_frames * cfg.data.frame_interval)
+            data = cfg.data
+            interval = FPS / data.fps if data.fps else data.frame_interval
+            square = footage(
+                rng, max(data.height, data.width), math.ceil(data.num_frames * interval)
+            )
+            frames = (frame[: data.height, : data.width] for frame in square)
             media.write_video(folder / f"{index}.mp4", frames, FPS)
             with open(folder / "captions.csv", "a") as file:
                 file.write(f"{index}.mp4,{CAPTION}\n")

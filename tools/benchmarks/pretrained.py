@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from lib.models.avatar.losses import vgg_features
+from lib.models.saved import DIFFUSERS_WEIGHTS
 from tools.demo.shapes import write_t5
 
 CAPTION = "a drawn face talks in front of a wall"
@@ -21,6 +22,7 @@ VAE = {
     "layers_per_block": 2,
 }
 T5 = {"feed_forward_proj": "gated-gelu"}
+UMT5_XXL = T5 | dict(vocab_size=256384, d_model=4096, d_ff=10240, num_layers=24, num_heads=64)
 # Each model's kind, and what its config holds besides the defaults.
 STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
     "stabilityai/sd-vae-ft-ema": ("vae", VAE),
@@ -39,6 +41,11 @@ STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
         dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16),
     ),
     "timm/vgg16.tv_in1k": ("vgg", {}),
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": (
+        "wan",
+        dict(num_attention_heads=12, ffn_dim=8960, num_layers=30),
+    ),
+    "Wan-AI/Wan2.1-T2V-14B-Diffusers": ("wan", {}),
 }
 ALWAYS_HOLLOW = ("DeepFloyd/t5-v1_1-xxl",)  # drawing its weights would take minutes
 DTYPE_NAMES = {
@@ -88,6 +95,29 @@ def _build(kind: str, options: dict[str, Any], folder: Path) -> nn.Module:
     return model
 
 
+def _write_wan(folder: Path, options: dict[str, Any]) -> None:
+    """A pipeline, always hollow."""
+    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
+    from transformers import UMT5Config, UMT5EncoderModel
+
+    with torch.device("meta"):
+        transformer = WanTransformer3DModel(**options).type(torch.bfloat16)
+        vae = AutoencoderKLWan()
+        text_encoder = UMT5EncoderModel(UMT5Config(**UMT5_XXL)).bfloat16()
+    for part, model in {"transformer": transformer, "vae": vae}.items():
+        model.save_config(folder / part)
+        write_hollow_weights(model.state_dict(), folder / part / DIFFUSERS_WEIGHTS)
+    text_encoder.config.save_pretrained(folder / "text_encoder")
+    weights = text_encoder.state_dict()
+    del weights["encoder.embed_tokens.weight"]
+    write_hollow_weights(weights, folder / "text_encoder/model.safetensors")
+    write_t5(folder / "tokenizer", [CAPTION], d_model=8, d_ff=8, num_layers=1, num_heads=1)
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    UniPCMultistepScheduler(**flow).save_config(folder / "scheduler")
+    index = {"transformer": ["diffusers", "WanTransformer3DModel"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+
+
 def write_stand_in(name: str, cache: Path, hollow: bool) -> None:
     """Makes `name` load from `cache`. A hollow model's weights are zeros, and not random."""
     repository = cache / f"models--{name.replace('/', '--')}"
@@ -100,6 +130,8 @@ def write_stand_in(name: str, cache: Path, hollow: bool) -> None:
     (repository / "refs/main").write_text(revision)
 
     kind, options = STAND_INS[name]
+    if kind == "wan":
+        return _write_wan(folder, options)
     if kind == "t5":  # for its tokenizer
         write_t5(folder, [CAPTION], d_model=8, d_ff=8, num_layers=1, num_heads=1)
     hollow = hollow or name in ALWAYS_HOLLOW

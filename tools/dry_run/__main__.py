@@ -21,15 +21,17 @@ from tools.benchmarks.inputs import ROOT, SCRIPTS, Inputs, full_size_configs
 from tools.dry_run import driver, schedule
 
 MEMORY_LIMIT_GB = 72
+SMALLER_LIMITS_GB = {"wan_1.3b_lora": 21}  # for a 24 GB GPU
 ALLOWED_SYNCS = {"avatar": 1}  # a splatter has to ask how many pixels the Gaussians cover
 SCRIPT_SETTINGS = {"dit": ["sample.steps=2"], "avatar": ["model.splatter=torch"]}
 CACHE = ROOT / "runs/dry-run"  # Inductor's; it holds kernels that are not built, so it is apart
 
 
-def misses(figures: dict[str, Any], model: str) -> list[str]:
+def misses(figures: dict[str, Any], model: str, name: str) -> list[str]:
     found = []
-    if figures["peak_gb"] >= MEMORY_LIMIT_GB:
-        found.append(f"it needs {figures['peak_gb']} GB, and the limit is {MEMORY_LIMIT_GB}")
+    limit = SMALLER_LIMITS_GB.get(name, MEMORY_LIMIT_GB)
+    if figures["peak_gb"] >= limit:
+        found.append(f"it needs {figures['peak_gb']} GB, and the limit is {limit}")
     if figures["recompiles"]:
         found.append("it compiles again after the first step; TORCH_LOGS=recompiles says why")
     if figures["host_syncs"] > ALLOWED_SYNCS.get(model, 0):
@@ -102,7 +104,8 @@ def main() -> None:
                 arguments[0] = str(args.script.resolve())
             figures = measure([args.backend, *arguments], environment, args.verbose)
             print(json.dumps({"config": os.path.relpath(config)} | figures), flush=True)
-            for problem in [figures["error"]] if "error" in figures else misses(figures, model):
+            error = figures.get("error")
+            for problem in [error] if error else misses(figures, model, config.stem):
                 print(f"error: {os.path.relpath(config)}: {problem}", file=sys.stderr)
                 failed = True
     sys.exit(int(failed))

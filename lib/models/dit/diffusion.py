@@ -14,7 +14,17 @@ LAST_BETA = 0.02
 
 
 def _per_item(values: Tensor) -> Tensor:
-    return values[:, None, None, None, None]
+    """[B], or [B, T] with a value a frame, to broadcast over latents."""
+    return values.reshape(len(values), 1, -1, 1, 1)
+
+
+def give_first_frame(timesteps: Tensor, given: Tensor, frames: int) -> Tensor:
+    """[B] to [B, frames], with 0 for the first frame where `given` [B]. A still is never given.
+
+    Under flow, a frame at timestep 0 stays clean and is left out of the loss.
+    """
+    first = torch.arange(frames, device=timesteps.device) == 0
+    return timesteps[:, None] * ~(given[:, None] & first & (frames > 1))
 
 
 class RectifiedFlow:
@@ -33,7 +43,12 @@ class RectifiedFlow:
     def losses(
         self, output: Tensor, latents: Tensor, noise: Tensor, timesteps: Tensor
     ) -> dict[str, Tensor]:
-        return {"loss": (output.chunk(2, 1)[0] - (noise - latents)).square().flatten(1).mean(1)}
+        velocity = output[:, : latents.shape[1]]  # STDiT also gives a variance
+        errors = (velocity - (noise - latents)).square()
+        if timesteps.dim() == 1:
+            return {"loss": errors.flatten(1).mean(1)}
+        noisy = timesteps > 0  # [B, T]
+        return {"loss": (errors.mean((1, 3, 4)) * noisy).sum(1) / noisy.sum(1)}
 
 
 def _normal_cdf(x: Tensor) -> Tensor:

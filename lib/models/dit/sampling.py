@@ -5,19 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...schemas.dit import SCHEDULERS, DiTConfig
-from .diffusion import FIRST_BETA, LAST_BETA, STEPS
-from .stdit import STDiT
+from ...schemas.dit import SCHEDULERS, DiTConfig, Shape
+from .denoiser import Denoiser
+from .diffusion import FIRST_BETA, LAST_BETA, STEPS, give_first_frame
+from .encoders import Encoders
 
 
-def make_scheduler(kind: str, name: str) -> Any:
+def make_scheduler(kind: str, name: str, pretrained: dict[str, Any]) -> Any:
+    """`pretrained` is the config of the scheduler that came with the model, if one did."""
     import diffusers
 
+    if pretrained and not name:
+        return getattr(diffusers, pretrained["_class_name"]).from_config(pretrained)
     name = name or SCHEDULERS[kind][0]
+    shift = pretrained.get("flow_shift", pretrained.get("shift", 1.0))
     if name == "euler":
-        return diffusers.FlowMatchEulerDiscreteScheduler(STEPS)
+        return diffusers.FlowMatchEulerDiscreteScheduler(STEPS, shift=shift)
     if kind == "flow":
-        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
         return diffusers.DPMSolverMultistepScheduler(STEPS, **flow)
     schedule = STEPS, FIRST_BETA, LAST_BETA, "linear"
     options = {"clip_sample": False, "timestep_spacing": "trailing"}  # latents leave [-1, 1]
@@ -29,22 +34,46 @@ def make_scheduler(kind: str, name: str) -> Any:
 
 
 @torch.no_grad()
-def sample_latents(model: STDiT, cfg: DiTConfig, text: Tensor, mask: Tensor, seed: int) -> Tensor:
-    """From one caption's text [1, tokens, channels] and mask [1, tokens] to [C, T, h, w]."""
-    generator = torch.Generator().manual_seed(seed)
-    text = text.expand(2, -1, -1)
-    mask = mask.expand(2, -1)
-    dropped = torch.tensor([False, True], device=text.device)
-    scheduler = make_scheduler(cfg.diffusion.kind, cfg.sample.scheduler)
-    scheduler.set_timesteps(cfg.sample.steps, device=text.device)
+def sample_latents(
+    model: Denoiser,
+    encoders: Encoders,
+    cfg: DiTConfig,
+    prompt: str,
+    seed: int,
+    shape: Shape | None = None,
+    image: Tensor | None = None,
+) -> Tensor:
+    """[C, T, h, w], by default of the run's shape. `image`, uint8 [H, W, 3], is its first frame."""
+    device = encoders.device
+    negative = cfg.sample.negative_prompt
+    text, mask = encoders.prompts([prompt, negative])
+    dropped = torch.tensor([False, not negative], device=device)
+    scheduler = make_scheduler(cfg.diffusion.kind, cfg.sample.scheduler, encoders.scheduler)
+    scheduler.set_timesteps(cfg.sample.steps, device=device)
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(0)  # or it searches for each timestep, and two may be equal
 
-    latents = torch.randn(1, *model.sizes.latent, generator=generator).to(text.device)
+    generator = torch.Generator().manual_seed(seed)
+    latent_shape = encoders.latent_shape(shape or cfg.data.shape)
+    latents = torch.randn(1, *latent_shape, generator=generator).to(device)
+    first = None if image is None else encoders.posterior({"frames": image[None, None]})[0]
+
+    def with_first_frame(latents: Tensor) -> Tensor:
+        return latents if first is None else torch.cat([first, latents[:, :, 1:]], 2)
+
     for timestep in scheduler.timesteps:
-        output = model(torch.cat([latents, latents]), timestep.expand(2), text, mask, dropped)
-        prediction, variance = output.chunk(2, dim=1)
+        timesteps = timestep.expand(2)
+        if first is not None:
+            timesteps = give_first_frame(timesteps, torch.ones_like(dropped), latents.shape[2])
+        output = model(
+            with_first_frame(latents).repeat(2, 1, 1, 1, 1), timesteps, text, mask, dropped
+        )
+        prediction, *variance = output.split(latents.shape[1], dim=1)
         cond, uncond = prediction.chunk(2, dim=0)
         guided = uncond + cfg.sample.guidance * (cond - uncond)  # Ho and Salimans, 2022
+        options = {}
         if cfg.sample.scheduler == "ddpm":
-            guided = torch.cat([guided, variance[:1]], 1)
-        latents = scheduler.step(guided, timestep, latents, generator=generator).prev_sample
-    return latents[0]
+            guided = torch.cat([guided, variance[0][:1]], 1)
+            options["generator"] = generator
+        latents = scheduler.step(guided, timestep, latents, **options).prev_sample
+    return with_first_frame(latents)[0]

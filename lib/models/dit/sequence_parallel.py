@@ -37,3 +37,14 @@ def to_frames(x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         return x
     rows = _AllToAll.apply(rearrange(x, "b (n t) s d -> n b t s d", n=group.size()), group)
     return rearrange(rows, "n b t s d -> b t (n s) d")
+
+
+def all_frames(x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Each rank's frames, [B, T / n, S, D], to all frames on every rank.
+
+    The gradients of the ranks' equal losses add up here, and DDP's mean divides them again.
+    """
+    if group is None:
+        return x
+    rows = _AllToAll.apply(x.expand(group.size(), *x.shape), group)
+    return rearrange(rows, "n b t s d -> b (n t) s d")

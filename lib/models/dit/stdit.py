@@ -1,7 +1,6 @@
 """Open-Sora 1.0's spatial-temporal diffusion transformer, with its parameter names."""
 
 from collections import OrderedDict
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,16 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import require
 from ...schemas.dit import STDiTConfig
-from .sequence_parallel import to_frames, to_positions
+from .denoiser import Denoiser, Sizes
+from .sequence_parallel import all_frames, to_frames, to_positions
 
 TIME_FEATURES = 256
-
-
-class Sizes(NamedTuple):
-    """What the data and the frozen encoders decide."""
-
-    latent: tuple[int, int, int, int]  # channels, frames, height, width
-    text: tuple[int, int]  # tokens, channels
 
 
 def _angles(positions: Tensor, width: int) -> Tensor:
@@ -127,7 +120,7 @@ class FinalLayer(nn.Module):
         return self.linear(_modulated(x, shift, scale))
 
 
-class STDiT(nn.Module):
+class STDiT(Denoiser):
     pos_embed: Tensor
     pos_embed_temporal: Tensor
 
@@ -143,15 +136,10 @@ class STDiT(nn.Module):
             all(side % step == 0 for side, step in zip(volume, cfg.patch, strict=True)),
             f"model.patch {cfg.patch} does not divide the latent's {volume}",
         )
-        frames, rows, columns = (side // step for side, step in zip(volume, cfg.patch, strict=True))
-        cells = torch.arange(rows * columns)
-        halves = [
-            _positions(p, width // 2, cfg.space_scale) for p in (cells % columns, cells // columns)
-        ]
-        self.register_buffer("pos_embed", torch.cat(halves, 1)[None])
-        self.register_buffer(
-            "pos_embed_temporal", _positions(torch.arange(frames), width, cfg.time_scale)[None]
-        )
+        self.grid = tuple(side // step for side, step in zip(volume, cfg.patch, strict=True))
+        spatial, temporal = self._position_tables(self.grid, torch.get_default_device())
+        self.register_buffer("pos_embed", spatial)
+        self.register_buffer("pos_embed_temporal", temporal)
 
         self.x_embedder = nn.Sequential(
             OrderedDict(proj=nn.Conv3d(channels, width, (pt, ph, pw), (pt, ph, pw)))
@@ -166,6 +154,18 @@ class STDiT(nn.Module):
         self.final_layer = FinalLayer(width, pt * ph * pw * 2 * channels)
         self._initialise()
 
+    def _position_tables(
+        self, grid: tuple[int, ...], device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """[1, rows x columns, D] and [1, frames, D]."""
+        cfg = self.cfg
+        frames, rows, columns = grid
+        cells = torch.arange(rows * columns, device=device)
+        axes = cells % columns, cells // columns
+        spatial = torch.cat([_positions(axis, cfg.width // 2, cfg.space_scale) for axis in axes], 1)
+        temporal = _positions(torch.arange(frames, device=device), cfg.width, cfg.time_scale)
+        return spatial[None], temporal[None]
+
     def _initialise(self) -> None:
         for name, parameter in self.named_parameters():
             if name.endswith(
@@ -179,7 +179,7 @@ class STDiT(nn.Module):
             parameter.requires_grad_("attn_temp" in name or not self.cfg.train_only_temporal)
 
     def enable_sequence_parallel(self, group: dist.ProcessGroup) -> None:
-        """Sequence parallelism: each rank of `group` now takes and gives its own frames."""
+        """The ranks of `group` get the same clips, and each works on some of the frames."""
         patches = self.pos_embed.shape[1]
         require(
             patches % group.size() == 0,
@@ -190,13 +190,20 @@ class STDiT(nn.Module):
     def forward(
         self, latents: Tensor, timesteps: Tensor, text: Tensor, mask: Tensor, dropped: Tensor
     ) -> Tensor:
-        """[B, C, T, H, W] to fp32 [B, 2C, T, H, W]: the prediction, then IDDPM's variance.
-
-        `timesteps` [B] run to 1000; `mask` [B, tokens] and `dropped` [B] are bool.
-        """
+        """Gives [B, 2C, T, H, W]: the prediction, then IDDPM's variance."""
         patches = self.x_embedder(latents)
+        frames, rows, columns = grid = patches.shape[2:]
+        spatial = self.pos_embed
+        temporal = self.pos_embed_temporal
+        if grid != self.grid:  # another bucket
+            spatial, temporal = self._position_tables(grid, latents.device)
+        group = self.group
+        if group and (frames % group.size() or rows * columns % group.size()):
+            group = None  # a still, say: each rank computes all of it
+        if group:
+            patches = patches.chunk(group.size(), 2)[group.rank()]
         # The residual stream and its modulation are fp32, also where FSDP makes parameters bf16.
-        x = (rearrange(patches, "b d t h w -> b t (h w) d").float() + self.pos_embed).contiguous()
+        x = (rearrange(patches, "b d t h w -> b t (h w) d").float() + spatial).contiguous()
         angles = _angles(timesteps.float(), TIME_FEATURES)
         time = self.t_embedder(torch.cat([angles.cos(), angles.sin()], 1))
         modulation = self.t_block(time).float().unflatten(1, (6, -1))
@@ -205,13 +212,12 @@ class STDiT(nn.Module):
         if self.cfg.gradient_checkpointing and torch.is_grad_enabled():
             recomputed = self.cfg.recomputed_blocks or len(self.blocks)
         for index, block in enumerate(self.blocks):
-            frame_positions = None if index else self.pos_embed_temporal
-            inputs = x, modulation, text, mask, frame_positions, self.group
+            frame_positions = None if index else temporal
+            inputs = x, modulation, text, mask, frame_positions, group
             # The first ones, as backward reaches them when the others' memory is free again.
             saving = index < recomputed
             x = checkpoint(block, *inputs, use_reentrant=False) if saving else block(*inputs)
         patch = dict(zip(("pt", "ph", "pw"), self.cfg.patch, strict=True))
         pattern = "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)"
-        return rearrange(
-            self.final_layer(x, time.float()), pattern, h=patches.shape[3], **patch
-        ).float()
+        output = all_frames(self.final_layer(x, time.float()).float(), group)
+        return rearrange(output, pattern, h=rows, **patch)
