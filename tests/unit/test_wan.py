@@ -53,13 +53,11 @@ def export(base, folder, *overrides):
 
 
 def assert_same_video(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-5)
-    print((ours - theirs).abs().max())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
 def differ(a, b):
-    print("D", (a - b).abs().max())
-    return (a - b).abs().max() > 5e-4
+    return (a - b).abs().max() > 1e-3
 
 
 def test_latents_text_timestep_and_prediction_are_the_pipelines(base):
