@@ -99,7 +99,7 @@ class Autoencoder:
         frames = math.ceil(wave.shape[-1] / self.cfg.mel.hop)
         waves = wave.flatten(1).to(self.device)
         ends = [end_of(is_sound(item)) for item in waves]
-        latents = {}
+        latents: dict[int, Tensor] = {}
         for end, items in _by_value(ends).items():
             mels = [log_mel(waves[items, :end], self.cfg.mel)] if end else []
             latents |= dict(zip(items, self.encode_padded(mels, frames, len(items)), strict=True))
@@ -117,7 +117,7 @@ class Autoencoder:
             latents.shape[1:-1] == self.latent_shape and latents.numel(),
             f"latents must be [B, {str(self.latent_shape)[1:-1]}, steps], not {[*latents.shape]}",
         )
-        mels = {}
+        mels: dict[int, Tensor] = {}
         for items in _by_value([self._unpadded_steps(item) for item in latents]).values():
             decoded = torch.cat(list(self.decode_padded(latents[items])), -1)
             mels |= dict(zip(items, decoded, strict=True))
