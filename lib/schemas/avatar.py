@@ -39,7 +39,7 @@ class AvatarModelConfig:
     attention: Annotated[str, one_of("cross", "joint"), BOUND] = "cross"
     sample_photo: bool = True  # give each point the colour that the photo has there
     gradient_checkpointing: Annotated[bool, FREE] = False
-    splatter: Annotated[str, one_of("auto", "torch", "gsplat"), FREE] = "auto"
+    splatter: Annotated[str, one_of("auto", "torch", "triton", "gsplat"), FREE] = "auto"
     vgg: str = "timm/vgg16.tv_in1k"  # for LPIPS; empty: no LPIPS, in the loss or in validation
 
 

@@ -1,4 +1,4 @@
-"""Rendering 3D Gaussians, in plain PyTorch anywhere or through gsplat on CUDA."""
+"""Rendering 3D Gaussians, in plain PyTorch anywhere, or on CUDA through Triton or gsplat."""
 
 import fcntl
 import functools
@@ -14,6 +14,9 @@ from torch import Tensor
 from ...errors import require
 from . import splat_torch
 from .ellipses import BLUR, NEAR, tabulate
+
+MAX_DISAGREEMENT = 0.01  # rounding alone gives under 0.001
+CHECK_SIZE = 72  # not a whole number of tiles
 
 
 @functools.cache
@@ -31,11 +34,62 @@ def _gsplat_works() -> bool:
     return _C is not None
 
 
+def _check_scene(count: int) -> list[Tensor]:
+    """Two views of overlapping Gaussians; some are large, opaque, out of view or behind it."""
+    generator = torch.Generator().manual_seed(0)  # and so leaves a run's random numbers alone
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(2, count, *shape, generator=generator)
+
+    means = uniform(3) * torch.tensor([2, 2, 2.2]) - torch.tensor([1, 1, 0.2])
+    axes = (uniform(3, 3) - 0.5) * means[..., 2:, None] * (0.002 + 0.1 * uniform(1, 1) ** 16)
+    opacities = (1.1 * uniform() ** 4).clamp(max=1)
+    return [means, axes, opacities, uniform(3)]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def disagreement(splatter: str, device: torch.device, count: int = 10_000) -> float:
+    """The worst relative error in a test image or its gradients, against PyTorch on the CPU."""
+    cameras = torch.tensor([[1.1, 0.9, 0.3, 0.65], [0.8, 0.8, 0.5, 0.5]])
+    results = []
+    for name, place in (("torch", torch.device("cpu")), (splatter, device)):
+        leaves = [x.to(place).requires_grad_() for x in _check_scene(count)]
+        means, axes, opacities, colours = leaves
+        covariances = (axes[..., None, :] * axes[..., None, :, :]).sum(-1)  # a product may be TF32
+        image = splat(means, covariances, opacities, colours, cameras.to(place), CHECK_SIZE, name)
+        gradients = torch.autograd.grad(image.square().sum(), leaves)
+        results.append([x.detach().cpu() for x in (image, *gradients)])
+    errors = [(ours - exact).norm() / exact.norm() for exact, ours in zip(*results, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+@functools.cache
+def _triton_works(device: torch.device) -> bool:
+    try:
+        error = disagreement("triton", device)
+        if error < MAX_DISAGREEMENT:
+            return True
+        fault = f"differs from PyTorch's by {error:.2g}"
+    except Exception as failure:  # no Triton, no C compiler, an old GPU: each has its own class
+        fault = f"failed ({type(failure).__name__}: {str(failure)[-500:]})"
+    print(f"The Triton splatter {fault}, so it is not used", file=sys.stderr)
+    return False
+
+
 def choose_splatter(name: str, device: torch.device) -> str:
-    if name != "torch" and device.type == "cuda" and _gsplat_works():
-        return "gsplat"
-    require(name != "gsplat", "model.splatter: gsplat needs a GPU, nvcc and `pip install gsplat`")
-    return "torch"
+    on_gpu = device.type == "cuda"
+    if name == "gsplat":
+        works = on_gpu and _gsplat_works()
+        require(works, "model.splatter: gsplat needs a GPU, nvcc and `pip install gsplat`")
+    if name == "triton":
+        works = on_gpu and _triton_works(device)
+        require(works, "model.splatter: triton needs a GPU on which it works; `auto` falls back")
+    if name != "auto":
+        return name
+    # The kernels add up gradients in whatever order the tiles finish.
+    repeatable = torch.are_deterministic_algorithms_enabled()
+    return "triton" if on_gpu and not repeatable and _triton_works(device) else "torch"
 
 
 def _splat_gsplat(
@@ -72,4 +126,9 @@ def splat(
     if splatter == "gsplat":
         return _splat_gsplat(means, covariances, opacities, colours, cameras, size)
     table = tabulate(means, covariances, opacities, colours, cameras, size)
-    return splat_torch.blend(table, means[..., 2].detach(), size)
+    depths = means[..., 2].detach()
+    if splatter == "triton":
+        from . import splat_triton  # not every machine has Triton
+
+        return splat_triton.blend(table, depths, size)
+    return splat_torch.blend(table, depths, size)
