@@ -23,8 +23,8 @@ from lib.config import make_parser, read_config
 from lib.errors import UserError, require, run_main
 from lib.files import atomic_file
 from lib.schemas.avatar import AvatarConfig
-from tools.benchmarks.checks import DEMO_FILES, DemoChecks
-from tools.benchmarks.inputs import ROOT, SCRIPTS, WITHOUT_GSPLAT, Inputs, full_size_configs
+from tools.benchmarks.checks import DEMO_FILES, DemoChecks, check_splatter
+from tools.benchmarks.inputs import ROOT, SCRIPTS, Inputs, full_size_configs
 from tools.benchmarks.rates import animate_and_render, matrix_tflops
 from tools.benchmarks.table import markdown_table
 from tools.benchmarks.training import ENDLESS, OutOfTime, SharedDevice
@@ -65,7 +65,11 @@ def time_config(
 
 
 def check_and_time(
-    configs: list[Path], overrides: list[str], device: torch.device, deadline: float
+    configs: list[Path],
+    overrides: list[str],
+    splatters: list[str],
+    device: torch.device,
+    deadline: float,
 ) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     memory_gb = torch.cuda.mem_get_info()[0] / 1e9 if on_gpu else 0  # a CPU takes a job at a time
@@ -85,19 +89,25 @@ def check_and_time(
         inputs = Inputs(folder, TIMED_FILES)
         commands = {}
         for config in configs:
-            settings = [f"run.device={device.type}", *WITHOUT_GSPLAT.get(config.parent.name, [])]
-            commands[config] = inputs.timed_arguments(config, [*settings, *overrides])
+            commands[config] = inputs.timed_arguments(
+                config, [f"run.device={device.type}", *overrides]
+            )
+        avatars = [
+            read_config(AvatarConfig, config, commands[config][2:])
+            for config in configs
+            if config.parent.name == "avatar"
+        ]
+        agreements = {name: check_splatter(name, device) for name in splatters if avatars}
+        working = ["torch", *(name for name, row in agreements.items() if row["passed"])]
         with shared.alone():
             ceiling = matrix_tflops(device)
             rendering = [
-                animate_and_render(read_config(AvatarConfig, config, commands[config][2:]), device)
-                for config in configs
-                if config.parent.name == "avatar"
+                animate_and_render(cfg, device, name) for cfg in avatars for name in working
             ]
             torch.cuda.empty_cache()
         speeds = [pool.submit(time_config, *pair, inputs, shared) for pair in commands.items()]
         return {
-            "checks": [row for rows in checks for row in rows.result()],
+            "checks": [row for rows in checks for row in rows.result()] + [*agreements.values()],
             "speeds": [row.result() for row in speeds] + rendering,
             "matrix_tflops": ceiling,
         }
@@ -110,6 +120,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--minutes", type=float, default=9, help="it ends within this time")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument(
+        "--gsplat", action="store_true", help="also gsplat, whose build takes minutes"
+    )
     args = parser.parse_intermixed_args()
     overrides = [word for word in args.words if "=" in word]
     scripts = list(dict.fromkeys(word for word in args.words if "=" not in word)) or list(SCRIPTS)
@@ -128,7 +141,9 @@ def main() -> None:
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"Checking on {name}, for up to {args.minutes:g} minutes", flush=True)
 
-    report = check_and_time(configs, overrides, device, began + seconds)
+    splatters = ["triton"] if on_gpu else []
+    splatters += ["gsplat"] if args.gsplat else []
+    report = check_and_time(configs, overrides, splatters, device, began + seconds)
     print(markdown_table(report["checks"]))
     print(markdown_table(report["speeds"]))
     print(f"A large matrix product runs at {report['matrix_tflops']:.3g} TFLOP/s")

@@ -1,4 +1,4 @@
-# LAM-20K's size, on tracks from tools.prepare_heads. `pip install gsplat` for a faster splatter.
+# LAM-20K's size, on tracks from tools.prepare_heads.
 # For LAM's own design add model.attention=joint model.sample_photo=false, and for its data
 # rig.kind=flame rig.flame_path=... with JSON lists of clips.
 rig:

@@ -49,7 +49,7 @@ def test_a_full_size_config_of_each_script_is_within_its_limits():
     done, rows = dry_run(*configs, "run.compile=false")
     assert done.returncode == 0, done.stderr
     assert list(rows) == configs
-    assert [row["host_syncs"] for row in rows.values()] == [0, 0, 0, 0, 1]
+    assert [row["host_syncs"] for row in rows.values()] == [0, 0, 0, 0, 0]
     assert all(row["launches"] > 500 for row in rows.values())
     assert rows["configs/avatar/lam_20k.yaml"]["peak_gb"] < 40
 
@@ -59,6 +59,14 @@ def test_a_full_size_config_of_each_script_is_within_its_limits():
     dit = rows["configs/dit/16x256x256.yaml"]
     assert products < dit["tflop"] <= 155
     assert dit["peak_gb"] > 5 * 4 * 0.75  # weights, gradients, Adam's two moments and the EMA
+
+
+@pytest.mark.soak
+def test_the_avatar_also_fits_with_the_pytorch_splatter():
+    config = "configs/avatar/lam_20k.yaml"
+    done, rows = dry_run(config, "run.compile=false", "model.splatter=torch")
+    assert done.returncode == 0, done.stderr
+    assert rows[config]["host_syncs"] == 1 and rows[config]["peak_gb"] < 40
 
 
 def test_mixed_devices_fail(tmp_path):

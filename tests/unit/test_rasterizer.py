@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 import io
 import math
@@ -10,24 +11,17 @@ import torch
 import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 
+from lib.errors import UserError
 from lib.faces.rig import Rig
-from lib.models.avatar import splat_torch
+from lib.models.avatar import rasterizer, splat_torch
 from lib.models.avatar.ellipses import nearest_first, project
 from lib.models.avatar.gaussians import Gaussians, render, rotation_matrices, write_ply
-from lib.models.avatar.rasterizer import splat
+from lib.models.avatar.rasterizer import choose_splatter, splat
+from tests import jobs
+from tests.splats import CAMERAS, image_and_gradients, scene
+from tools.benchmarks.checks import check_splatter
 
 SIZE = 12
-CAMERAS = torch.tensor([[1.1, 0.9, 0.3, 0.65], [0.8, 0.8, 0.5, 0.5]])  # the first is off centre
-
-
-def scene(seed, count=14):
-    torch.manual_seed(seed)
-    means = torch.randn(2, count, 3) * torch.tensor([0.5, 0.5, 0.3]) + torch.tensor([0, 0, 1.2])
-    means[:, 0, 2], means[:, 1, 0] = -1, 1.5  # one behind the camera, one far to the side
-    axes, opacities = 0.12 * torch.randn(2, count, 3, 3), torch.rand(2, count)
-    axes[:, 1] *= 4
-    opacities[:, 2], opacities[:, 3] = 1, 0.003
-    return means, axes, opacities, torch.rand(2, count, 3)
 
 
 def pixel_loop(means, covariances, opacities, colours, camera):
@@ -94,13 +88,6 @@ def dense(means, covariances, opacities, colours, cameras, size):
     alpha = alpha.take_along_dim(order[..., None, None], 1)
     rgba = F.pad(colours, (0, 1), value=1).take_along_dim(order[..., None], 1)
     return torch.einsum("vnyx,vnc->vcyx", (1 - alpha).cumprod(1) / (1 - alpha) * alpha, rgba)
-
-
-def image_and_gradients(function, gaussians, size, *options):
-    leaves = means, axes, opacities, colours = [x.clone().requires_grad_() for x in gaussians]
-    image = function(means, axes @ axes.mT, opacities, colours, CAMERAS.to(means), size, *options)
-    weights = torch.randn(image.shape, generator=torch.Generator().manual_seed(0))
-    return [image, *torch.autograd.grad(image, leaves, weights.to(image))]
 
 
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([1, 3, 8, 13, 22, 31, 40])))
@@ -175,14 +162,77 @@ def test_gsplat_is_asked_for_the_same_projection(monkeypatch):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gsplat_agrees_with_the_pytorch_splatter():
-    results = []
-    for splatter in ("torch", "gsplat"):
-        leaves = means, axes, opacities, colours = [x.cuda().requires_grad_() for x in scene(0)]
-        image = splat(means, axes @ axes.mT, opacities, colours, CAMERAS.cuda(), SIZE, splatter)
-        results.append([image, *torch.autograd.grad(image.square().sum(), leaves)])
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).norm() < 0.01 * ours.norm()
+@pytest.mark.parametrize("splatter", ["triton", "gsplat"])
+def test_on_a_gpu_the_kernels_agree_with_the_pytorch_splatter(splatter):
+    assert rasterizer.disagreement(splatter, torch.device("cuda")) < rasterizer.MAX_DISAGREEMENT
+
+
+GPU = torch.device("cuda")
+
+
+@pytest.fixture
+def fresh_choice():
+    rasterizer._triton_works.cache_clear()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(was_deterministic, warn_only=warns)
+    rasterizer._triton_works.cache_clear()
+
+
+@pytest.fixture
+def kernels(fresh_choice, monkeypatch):
+    """Puts a function of the table in the place of Triton's, and the CPU in that of the GPU."""
+    check = rasterizer.disagreement
+    monkeypatch.setattr(rasterizer, "disagreement", lambda name, _: check(name, jobs.CPU, 2000))
+
+    def install(fault):
+        blend = mock.Mock(side_effect=lambda table, *rest: splat_torch.blend(fault(table), *rest))
+        monkeypatch.setattr("lib.models.avatar.splat_triton", mock.Mock(blend=blend), raising=False)
+        return blend
+
+    return install
+
+
+def test_auto_checks_triton_once_and_leaves_the_random_numbers_alone(kernels, capsys):
+    blend = kernels(lambda table: table)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        assert [choose_splatter(name, GPU) for name in ("auto", "triton")] == ["triton"] * 2
+    assert blend.call_count == 1 and not capsys.readouterr().err
+    assert torch.equal(state, torch.get_rng_state())
+    assert choose_splatter("auto", jobs.CPU) == choose_splatter("torch", GPU) == "torch"
+    torch.use_deterministic_algorithms(True)
+    assert choose_splatter("auto", GPU) == "torch"
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda table: table + 0.05 * torch.eye(9)[0, :, None, None], "differs"),  # pixels
+        (lambda table: torch.cat([table[:3], table[3:4].detach(), table[4:]]), "differs"),
+        (lambda table: table * math.nan, "differs"),
+        (mock.Mock(side_effect=RuntimeError("no C compiler")), "no C compiler"),
+    ],
+)
+def test_auto_falls_back_on_faulty_kernels_and_says_so(kernels, fault, words, capsys):
+    kernels(fault)
+    assert choose_splatter("auto", GPU) == "torch"
+    assert words in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"model\.splatter"):
+        choose_splatter("triton", GPU)
+    assert not check_splatter("triton", GPU)["passed"]
+
+
+def test_without_triton_installed_auto_falls_back(kernels, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "lib.models.avatar.splat_triton", raising=False)
+    monkeypatch.delattr("lib.models.avatar.splat_triton", raising=False)
+    spec = importlib.util.find_spec(rasterizer.__name__)
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))  # it still imports
+    assert choose_splatter("auto", GPU) == "torch"
+    assert "ModuleNotFoundError" in capsys.readouterr().err
 
 
 def random_head(count):

@@ -10,7 +10,8 @@ import torch
 
 from lib.config import read_config, walk
 from lib.errors import UserError
-from tools.benchmarks.inputs import ROOT, SCRIPTS, WITHOUT_GSPLAT
+from lib.models.avatar.rasterizer import MAX_DISAGREEMENT, choose_splatter, disagreement
+from tools.benchmarks.inputs import ROOT, SCRIPTS
 from tools.benchmarks.training import SharedDevice
 
 STEPS = 120
@@ -60,6 +61,16 @@ def gradient_error(before: Path, ours: Path, reference: Path) -> float:
     return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
 
 
+def check_splatter(name: str, device: torch.device) -> dict[str, Any]:
+    row = {"script": "avatar", "check": f"{name} splats as PyTorch does"}
+    try:
+        error = disagreement(choose_splatter(name, device), device)
+    except UserError as refusal:  # stderr has the cause
+        return row | {"passed": False, "error": str(refusal)}
+    shown = error if np.isfinite(error) else None
+    return row | {"passed": error < MAX_DISAGREEMENT, "value": shown, "limit": MAX_DISAGREEMENT}
+
+
 class DemoChecks:
     def __init__(
         self, script: str, folder: Path, device: str, overrides: Sequence[str], shared: SharedDevice
@@ -74,7 +85,7 @@ class DemoChecks:
         self.arguments = [str(ROOT / f"train_{script}.py"), f"--config_path={config}"]
         self.arguments += ["run.log_steps=1", "run.deterministic=true", "data.num_workers=0"]
         self.arguments += [f"run.max_train_steps={STEPS}", f"run.validation_steps={STEPS}"]
-        self.arguments += [f"ckpt.save_ckpt_steps={STEPS - 1}", *WITHOUT_GSPLAT.get(script, [])]
+        self.arguments += [f"ckpt.save_ckpt_steps={STEPS - 1}"]
         for key, value, _ in walk(read_config(SCRIPTS[script], config)):
             first = value[0] if isinstance(value, list) and value else value
             if key in SOONER:

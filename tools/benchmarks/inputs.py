@@ -31,8 +31,6 @@ FROM_THE_START = {
     "discriminator.warmup_steps": 0,
     "quantizer.start_step": 1,
 }
-# gsplat builds its kernels on first use, which takes many minutes.
-WITHOUT_GSPLAT = {"avatar": ["model.splatter=torch"]}
 FPS = 25
 
 

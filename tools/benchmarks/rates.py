@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from lib.datasets.avatar import build_rig, open_heads
 from lib.models.avatar.gaussians import Gaussians, render
 from lib.models.avatar.model import FIRST_SCALE
-from lib.models.avatar.rasterizer import choose_splatter
 from lib.schemas.avatar import AvatarConfig
 
 REPEATS = 5
@@ -34,7 +33,7 @@ def matrix_tflops(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def animate_and_render(cfg: AvatarConfig, device: torch.device) -> dict[str, Any]:
+def animate_and_render(cfg: AvatarConfig, device: torch.device, splatter: str) -> dict[str, Any]:
     """Of half-opaque Gaussians on the config's rig, at the size that training starts them at."""
     rig = build_rig(cfg)
     clip = open_heads(cfg, "train", rig)[0, 0]
@@ -50,7 +49,6 @@ def animate_and_render(cfg: AvatarConfig, device: torch.device) -> dict[str, Any
         colours=torch.rand_like(points),
     )
     expressions, joints, cameras = (item[name] for name in ("expressions", "joints", "cameras"))
-    splatter = choose_splatter(cfg.model.splatter, device)
     size = cfg.data.resolution
     seconds = _best_seconds(lambda: render(head, rig, expressions, joints, cameras, size, splatter))
     return {

@@ -22,19 +22,19 @@ from tools.dry_run import driver, schedule
 
 MEMORY_LIMIT_GB = 72
 SMALLER_LIMITS_GB = {"wan_1.3b_lora": 21}  # for a 24 GB GPU
-ALLOWED_SYNCS = {"avatar": 1}  # a splatter has to ask how many pixels the Gaussians cover
-SCRIPT_SETTINGS = {"dit": ["sample.steps=2"], "avatar": ["model.splatter=torch"]}
+WAITS_ONCE = "model.splatter=torch"  # it has to ask how many tiles the Gaussians cover
+SCRIPT_SETTINGS = {"dit": ["sample.steps=2"], "avatar": ["model.splatter=triton"]}  # no fallback
 CACHE = ROOT / "runs/dry-run"  # Inductor's; it holds kernels that are not built, so it is apart
 
 
-def misses(figures: dict[str, Any], model: str, name: str) -> list[str]:
+def misses(figures: dict[str, Any], name: str, allowed_syncs: int) -> list[str]:
     found = []
     limit = SMALLER_LIMITS_GB.get(name, MEMORY_LIMIT_GB)
     if figures["peak_gb"] >= limit:
         found.append(f"it needs {figures['peak_gb']} GB, and the limit is {limit}")
     if figures["recompiles"]:
         found.append("it compiles again after the first step; TORCH_LOGS=recompiles says why")
-    if figures["host_syncs"] > ALLOWED_SYNCS.get(model, 0):
+    if figures["host_syncs"] > allowed_syncs:
         places = ", ".join(figures["syncs_at"]) or "an event, or a large copy that is not pinned"
         found.append(f"a plain step waits for the GPU, at {places}")
     return found
@@ -105,7 +105,8 @@ def main() -> None:
             figures = measure([args.backend, *arguments], environment, args.verbose)
             print(json.dumps({"config": os.path.relpath(config)} | figures), flush=True)
             error = figures.get("error")
-            for problem in [error] if error else misses(figures, model, config.stem):
+            allowed_syncs = int(WAITS_ONCE in overrides)
+            for problem in [error] if error else misses(figures, config.stem, allowed_syncs):
                 print(f"error: {os.path.relpath(config)}: {problem}", file=sys.stderr)
                 failed = True
     sys.exit(int(failed))

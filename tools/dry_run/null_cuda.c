@@ -240,10 +240,15 @@ GIVE(cuDeviceGetCount, int, GPUS) GIVE(cuCtxGetDevice, int, device)
 GIVE(cuCtxGetCurrent, uintptr_t, 16) GIVE(cuDriverGetVersion, int, 13000)
 HANDLE(cuModuleLoadData) HANDLE(cuModuleGetFunction) HANDLE(cuDevicePrimaryCtxRetain)
 COUNT(cuLaunchKernel, launches)
+DEFINE(cuLaunchKernelEx, dim3 *config) { return launch(config[0], config[1]); } /* grid, block */
+DEFINE(cuFuncGetAttribute, int *out, int which) { *out = which ? 0 : 1024; return 0; } /* 0: threads */
+DEFINE(cuPointerGetAttribute, void *out, int which, void *pointer) {
+    return find_block(pointer) ? 0 : cudaErrorInvalidValue;
+}
 DEFINE(cuInit, void) { return cudaErrorNoDevice; } /* only NVRTC asks, for a cache it can do without */
 SUCCEED(cuCtxSetCurrent) SUCCEED(cuFuncSetAttribute) SUCCEED(cuModuleUnload)
 SUCCEED(cuGetErrorString) SUCCEED(cuCtxGetLimit) SUCCEED(cuCtxSetLimit)
-SUCCEED(cuFuncGetAttribute) SUCCEED(cuFuncSetCacheConfig) SUCCEED(cuPointerGetAttribute)
+SUCCEED(cuFuncSetCacheConfig)
 
 /* cuBLAS and cuFFT */
 

@@ -139,13 +139,21 @@ def replace_values() -> None:
     _replace("torch.Tensor.item", nonzero_item)
     _replace("torch.istft", unchecked_istft)
 
-    from lib.models.avatar import splat_torch
+    from lib.models.avatar import rasterizer, splat_torch
 
     count_pairs = splat_torch.count_pairs
-    _replace(
-        "lib.models.avatar.splat_torch.count_pairs",
-        lambda *arguments: count_pairs(*arguments).fill_(GAUSSIANS_PER_TILE),
-    )
+    disagreement = rasterizer.disagreement
+
+    def worst_case(tiles: Tensor, *arguments: Any) -> Tensor:
+        lengths = count_pairs(tiles, *arguments)
+        return lengths.fill_(GAUSSIANS_PER_TILE) if tiles.is_cuda else lengths
+
+    def agree(*arguments: Any) -> float:
+        disagreement(*arguments)  # the kernels are really built and launched
+        return 0.0
+
+    _replace("lib.models.avatar.splat_torch.count_pairs", worst_case)
+    _replace("lib.models.avatar.rasterizer.disagreement", agree)
 
 
 def leave_out_weights() -> None:

@@ -119,10 +119,10 @@ def _weigh(rows: Tensor, batch: Batch, terms: Tensor, across: int) -> Weighed:
     factors = torch.stack([middle, slope_x, slope_y, a, b, c]).flatten(1)
     log2_alpha = _product(terms / math.log(2), factors).unflatten(1, x.shape)  # exp2 is quicker
     alpha = log2_alpha.clamp_(math.log2(MIN_ALPHA / 2), math.log2(MAX_ALPHA)).exp2_()
-    F.threshold_(alpha, MIN_ALPHA, 0)
+    torch.threshold_(alpha, MIN_ALPHA, 0)
     passing = 1 - alpha
     odds = alpha.div_(passing)
-    weights = F.threshold_(passing.cumprod(2), NO_LIGHT, 0).mul_(odds)
+    weights = torch.threshold_(passing.cumprod(2), NO_LIGHT, 0).mul_(odds)
     return Weighed(ellipses, rows[..., 6:], passing, odds, weights)
 
 

@@ -5,6 +5,9 @@ and each column of tiles has a bit for every Gaussian, nearest first. A tile's G
 set in both its row and its column. So memory follows from the shapes, and nothing can overflow.
 """
 
+# Triton reads a kernel's annotations as instructions, so kernels have none but tl.constexpr.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from typing import Any
 
 import torch
