@@ -202,7 +202,7 @@ def test_data_that_vanishes_ends_in_one_message_from_a_worker(trainers, tmp_path
     trainer = trainers("codec")
     data = shutil.copytree(trainer.data / "train", tmp_path / "data")
     settings = f"data.train_data_dir={data}", "data.num_workers=1", "run.max_train_steps=100000"
-    job = trainer.start(tmp_path / "run", *settings)
+    job = trainer.start(tmp_path / "run", *settings, "data.cache_mb=0")
     jobs.wait_for(lambda: jobs.metrics(tmp_path / "run"), job)
     shutil.rmtree(data)
     assert job.wait(60)
