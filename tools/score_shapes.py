@@ -1,6 +1,6 @@
 """Score a DiT that was trained on the generated shapes: do its samples show what the prompt says?
 
-    python -m tools.score_shapes runs/dit-demo --sheet held-out.png
+    python -m tools.score_shapes runs/dit-shapes --sheet held-out.png
 
 Prints the share of samples whose colour, shape and direction are read back from the pixels, for
 captions that training never saw and for those it did. See docs/dit-learning.md.
@@ -21,14 +21,14 @@ from lib.media.tensors import to_frames
 from lib.models.saved import read_saved
 from tools.arguments import MODEL_HELP, positive_int
 from tools.demo.shape_reader import accuracy
-from tools.demo.shapes import DIRECTIONS, FRAMES, HELD_OUT, SEEN, SIZE, Attributes
+from tools.demo.shapes import FRAMES, HELD_OUT, SEEN, SHAPES, SIZE, Attributes
 
 
 def sample(generator: VideoGenerator, prompts: list[Attributes], first_seed: int) -> np.ndarray:
     """uint8 [prompts, FRAMES, SIZE, SIZE, 3]."""
     clips = []
     for seed, prompt in enumerate(tqdm(prompts, leave=False, disable=None), first_seed):
-        clip = np.stack(list(to_frames(generator.generate(prompt.caption, seed))))
+        clip = to_frames(generator.generate(prompt.caption, seed))
         require(
             clip.shape == (FRAMES, SIZE, SIZE, 3),
             f"this model does not make the shapes' {FRAMES} frames of {SIZE} x {SIZE}",
@@ -38,11 +38,11 @@ def sample(generator: VideoGenerator, prompts: list[Attributes], first_seed: int
 
 
 def write_sheet(path: Path, clips: np.ndarray) -> None:
-    """A row for each colour and shape, and in it the frames of each direction."""
+    """A row for each colour, and in it the frames of each shape."""
     framed = np.pad(clips, ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)), constant_values=64)
     strips = rearrange(framed, "n t h w c -> n h (t w) c")
     strips = np.pad(strips, ((0, 0), (2, 2), (4, 4), (0, 0)), constant_values=255)
-    media.write_image(path, rearrange(strips, "(r d) h w c -> (r h) (d w) c", d=len(DIRECTIONS)))
+    media.write_image(path, rearrange(strips, "(r s) h w c -> (r h) (s w) c", s=len(SHAPES)))
 
 
 def main() -> None:

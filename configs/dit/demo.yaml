@@ -1,4 +1,5 @@
-# Generated moving balls, with a tiny VAE and T5 made beside them: `make demo MODEL=dit`.
+# A quick trial on generated shapes, with a tiny VAE and T5: `make demo MODEL=dit`. Its samples
+# are rough; shapes.yaml learns the same data well.
 model:
   width: 64
   depth: 2

@@ -5,6 +5,7 @@ import torch
 from lib import media
 from tests import jobs
 from tests.jobs import SAVE_STEPS, STEPS
+from tools.demo_data import COUNTS, write_demo_data
 
 pytestmark = pytest.mark.xdist_group("dit")
 
@@ -66,3 +67,21 @@ def test_sample_video_repeats_the_runs_own_sample(trainers, tmp_path):
         for path in (tmp_path / "v-001.mp4", samples / "1.mp4", samples / "0.mp4")
     )
     assert ours.shape == (4, 32, 32, 3) and np.array_equal(ours, theirs) and (ours != other).any()
+
+
+def test_score_shapes_fails_a_model_that_has_barely_trained(trainers, tmp_path):
+    sheet = tmp_path / "sheet.png"
+    arguments = "score_shapes", trainers("dit").unbroken, "--samples", 16, "--sheet", sheet
+    rows = [line.split() for line in jobs.tool(*arguments).stdout.splitlines()]
+    assert [(row[0], row[-1]) for row in rows[-2:]] == [("held-out", "0.0%"), ("seen", "0.0%")]
+    assert media.read_image(sheet).shape == (4 * 38, 4 * 144, 3)
+    jobs.assert_refused(jobs.tool(*arguments, check=False), sheet, "left alone")
+
+
+@pytest.mark.soak
+def test_the_shapes_config_draws_nine_in_ten_held_out_captions_right(tmp_path):
+    write_demo_data("dit", tmp_path / "data/demo/dit", COUNTS["dit"])
+    config = jobs.ROOT / "configs/dit/shapes.yaml"
+    jobs.python(jobs.ROOT / "train_dit.py", "--config_path", config, cwd=tmp_path, timeout=1800)
+    held_out = jobs.tool("score_shapes", tmp_path / "runs/dit-shapes").stdout.splitlines()[-2]
+    assert float(held_out.split()[-1].rstrip("%")) >= 90

@@ -14,7 +14,7 @@ from tools.gpu_check import MEMORY_GB
 
 def test_configs_are_found_and_those_with_a_memory_figure_exist():
     names = {path.stem for path in full_size_configs()}
-    assert names >= {"16x256x256", *MEMORY_GB} and not names & {"demo", "small"}
+    assert names >= {"16x256x256", *MEMORY_GB} and not names & {"demo", "small", "shapes"}
 
 
 def test_safetensors_reads_a_hollow_file(tmp_path):

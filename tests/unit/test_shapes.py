@@ -1,4 +1,5 @@
 import csv
+import itertools
 
 import numpy as np
 import pytest
@@ -17,11 +18,13 @@ def drawn(combinations, seed=0):
     return np.stack([draw(each, rng) for each in combinations])
 
 
-def test_only_the_pairing_of_held_out_captions_is_new():
-    pairs = [{(each.colour, each.shape) for each in split} for split in (SEEN, HELD_OUT)]
-    assert not pairs[0] & pairs[1] and len(SEEN) + len(HELD_OUT) == 64
-    words = [{word for each in split for word in each} for split in (SEEN, HELD_OUT)]
-    assert words[0] == words[1]
+def test_held_out_captions_are_new_but_any_two_of_their_words_are_not():
+    assert not set(SEEN) & set(HELD_OUT) and len(SEEN) == 3 * len(HELD_OUT) == 48
+    seen, held_out = (
+        {pair for each in split for pair in itertools.combinations(each, 2)}
+        for split in (SEEN, HELD_OUT)
+    )
+    assert seen == held_out
 
 
 def test_every_combination_is_read_back_through_pixel_noise():

@@ -36,7 +36,7 @@ FPS = 25
 
 def full_size_configs() -> list[Path]:
     paths = [path for script in SCRIPTS for path in sorted(ROOT.glob(f"configs/{script}/*.yaml"))]
-    return [path for path in paths if not path.stem.startswith(("demo", "small"))]
+    return [path for path in paths if not path.stem.startswith(("demo", "small", "shapes"))]
 
 
 def footage(rng: np.random.Generator, side: int, count: int) -> Iterator[np.ndarray]:

@@ -15,7 +15,7 @@ from .shapes import (
 )
 
 UNREADABLE = ""
-MIN_AREA = 20  # pixels; the smallest drawn shape has 67
+MIN_AREA = 20  # pixels; the smallest drawn shape has about 90
 MAX_COLOUR_ERROR = 70  # a distance in RGB; the nearest two colours are 160 apart
 MIN_OVERLAP = 0.7  # intersection over union with the best template
 MIN_STEP = SPEEDS[0] / 4  # pixels forward, from each frame to the next

@@ -14,8 +14,9 @@ from lib import media
 SIZE = 32
 FRAMES = 4
 BACKGROUND = 20
-RADII = (6.0, 8.0)  # pixels
-SPEEDS = (2.0, 4.0)  # pixels a frame
+RADII = (7.0, 9.0)  # pixels
+SPEEDS = (2.0, 3.0)  # pixels a frame
+MAX_OFFSET = 3.0  # pixels from the frame's centre to the middle of the path, along each axis
 # How far a point is outside each shape of radius 1, whose centre of mass is the origin.
 SHAPES = {
     "ball": lambda x, y: np.hypot(x, y) - 1,
@@ -30,10 +31,9 @@ COLOURS = {
     "yellow": (230, 210, 50),
 }
 DIRECTIONS = {"to the left": (-1, 0), "to the right": (1, 0), "up": (0, -1), "down": (0, 1)}
-# No training clip has one of these, whichever way it moves.
-HELD_OUT_PAIRS = {("yellow", "ball"), ("red", "ring"), ("green", "cross"), ("blue", "triangle")}
 MAX_VAE_STEPS = 960
 INITIAL_LOG_VARIANCE = -8
+DECODER_NOISE = 0.15  # in training, so that the decoder does not magnify a sample's small errors
 
 
 class Attributes(NamedTuple):
@@ -47,8 +47,13 @@ class Attributes(NamedTuple):
 
 
 COMBINATIONS = [Attributes(*each) for each in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
-SEEN = [each for each in COMBINATIONS if (each.colour, each.shape) not in HELD_OUT_PAIRS]
-HELD_OUT = [each for each in COMBINATIONS if (each.colour, each.shape) in HELD_OUT_PAIRS]
+# A Latin square: each colour and shape is never seen moving in one of the four directions.
+HELD_OUT = [
+    Attributes(colour, shape, list(DIRECTIONS)[(row + column) % len(DIRECTIONS)])
+    for row, colour in enumerate(COLOURS)
+    for column, shape in enumerate(SHAPES)
+]
+SEEN = [each for each in COMBINATIONS if each not in HELD_OUT]
 
 
 def coverage(shape: str, centres: np.ndarray, radius: float) -> np.ndarray:
@@ -64,8 +69,9 @@ def draw(attributes: Attributes, rng: np.random.Generator) -> np.ndarray:
     radius = rng.uniform(*RADII)
     velocity = rng.uniform(*SPEEDS) * np.array(DIRECTIONS[attributes.direction])
     path = (np.arange(FRAMES)[:, None] - (FRAMES - 1) / 2) * velocity  # [frames, xy]
-    margin = 1.15 * radius + abs(path[0])
-    centres = rng.uniform(margin, SIZE - 1 - margin) + path
+    middle = (SIZE - 1) / 2
+    room = np.minimum(middle - 1.15 * radius - abs(path[0]), MAX_OFFSET)  # it stays in view
+    centres = middle + rng.uniform(-room, room) + path
     colour = np.array(COLOURS[attributes.colour]) - BACKGROUND
     covered = coverage(attributes.shape, centres, radius)
     return (BACKGROUND + covered[..., None] * colour).astype(np.uint8)
@@ -86,14 +92,20 @@ def write_t5(folder: Path, captions: list[str], **sizes: int | str) -> None:
 
 
 def write_vae(folder: Path, steps: int, rng: np.random.Generator) -> None:
-    """Briefly trained on new drawings of the seen combinations."""
+    """Briefly trained on single frames of new drawings. Its latent is close to a thumbnail."""
     from diffusers import AutoencoderKL
 
     blocks = ["DownEncoderBlock2D"] * 3, ["UpDecoderBlock2D"] * 3
     vae = AutoencoderKL(
-        3, 3, *blocks, [8, 16, 16], norm_num_groups=2, mid_block_add_attention=False
+        3,
+        3,
+        *blocks,
+        [8, 16, 16],
+        latent_channels=3,
+        norm_num_groups=2,
+        mid_block_add_attention=False,
     )
-    # Little noise from the start, or the latent never learns to use all its channels.
+    # The default, 0, drowns the latent for much of so short a training.
     vae.quant_conv.bias.data[vae.config.latent_channels :] = INITIAL_LOG_VARIANCE
     optimizer = torch.optim.Adam(vae.parameters(), 4e-3, (0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
@@ -102,8 +114,11 @@ def write_vae(folder: Path, steps: int, rng: np.random.Generator) -> None:
         frames = np.stack([draw(SEEN[n], rng)[rng.integers(FRAMES)] for n in chosen])
         pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1
         posterior = vae.encode(pixels).latent_dist
-        loss = F.mse_loss(vae.decode(posterior.sample()).sample, pixels)
-        (loss + 1e-6 * posterior.kl().mean()).backward()
+        latents = posterior.sample()
+        recon = vae.decode(latents + DECODER_NOISE * torch.randn_like(latents)).sample
+        # Left free, so small a VAE gives some colours nearly the same latent.
+        thumbnail = F.avg_pool2d(pixels - (BACKGROUND / 127.5 - 1), 4)
+        (F.mse_loss(recon, pixels) + F.mse_loss(latents, thumbnail)).backward()
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
