@@ -95,6 +95,19 @@ def _build(kind: str, options: dict[str, Any], folder: Path) -> nn.Module:
     return model
 
 
+def _write_hollow_shards(tensors: dict[str, Tensor], folder: Path) -> None:
+    """In files of 5 GB, as one that is larger than the host's memory cannot be mapped."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+
+    pattern = DIFFUSERS_WEIGHTS.replace(".", "{suffix}.")
+    split = split_torch_state_dict_into_shards(tensors, filename_pattern=pattern)
+    for file, names in split.filename_to_tensors.items():
+        write_hollow_weights({name: tensors[name] for name in names}, folder / file)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / f"{DIFFUSERS_WEIGHTS}.index.json").write_text(json.dumps(index))
+
+
 def _write_wan(folder: Path, options: dict[str, Any]) -> None:
     """A pipeline, always hollow."""
     from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
@@ -106,7 +119,7 @@ def _write_wan(folder: Path, options: dict[str, Any]) -> None:
         text_encoder = UMT5EncoderModel(UMT5Config(**UMT5_XXL)).bfloat16()
     for part, model in {"transformer": transformer, "vae": vae}.items():
         model.save_config(folder / part)
-        write_hollow_weights(model.state_dict(), folder / part / DIFFUSERS_WEIGHTS)
+        _write_hollow_shards(model.state_dict(), folder / part)
     text_encoder.config.save_pretrained(folder / "text_encoder")
     weights = text_encoder.state_dict()
     del weights["encoder.embed_tokens.weight"]

@@ -30,12 +30,14 @@ class Wan(Denoiser):
         self, cfg: DiTConfig, sizes: Sizes, device: torch.device, dtype: torch.dtype
     ) -> None:
         from diffusers import WanTransformer3DModel
+        from huggingface_hub.constants import HF_HUB_OFFLINE
 
         super().__init__()
         self.sizes = sizes
         self.has_lora = cfg.lora.rank > 0
         self.dtype = dtype if self.has_lora else torch.float32
         options = {"subfolder": "transformer", "torch_dtype": self.dtype, "device_map": device}
+        options["local_files_only"] = HF_HUB_OFFLINE  # or it still asks the hub for the shards
         name = cfg.model.pretrained
         transformer = load_pretrained(WanTransformer3DModel, name, "model.pretrained", **options)
         self.transformer = transformer.to(device)  # device_map leaves the rotary tables behind
