@@ -33,6 +33,7 @@ from tools.demo_data import write_demo_data
 TIMED_FILES = 4
 TIMED_SECONDS = 4
 CLEAN_UP_SECONDS = 20
+NOT_TIMED = ("wan_14b_lora",)  # on one GPU, its few steps would take all the time there is
 # What a config may hold of the GPU, with room above the dry run's figure. Any other gets it all.
 MEMORY_GB = {
     "causal_24khz": 5,
@@ -42,6 +43,7 @@ MEMORY_GB = {
     "latent_16": 14,
     "4x5x39": 14,
     "4x10x78": 16,
+    "wan_1.3b_lora": 20,
     "lam_20k": 25,
     "pixel_16": 36,
 }
@@ -137,6 +139,7 @@ def main() -> None:
     device = torch.device(args.device)
     configs = full_size_configs() if on_gpu else sorted(ROOT.glob("configs/*/small.yaml"))
     configs = [config for config in configs if config.parent.name in scripts]
+    configs = [config for config in configs if config.stem not in NOT_TIMED]
     seconds = 60 * args.minutes - CLEAN_UP_SECONDS
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"Checking on {name}, for up to {args.minutes:g} minutes", flush=True)
