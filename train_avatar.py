@@ -41,10 +41,16 @@ from lib.errors import run_main
 from lib.faces.rig import Rig
 from lib.media.tensors import to_frames
 from lib.metrics import MetricsLog, print_scores, validation_means
-from lib.models.avatar.formats import describe_avatar, export_avatar, saved_rig
+from lib.models.avatar.encoder import load_encoder
+from lib.models.avatar.formats import (
+    AvatarModel,
+    describe_avatar,
+    export_avatar,
+    new_avatar,
+    saved_rig,
+)
 from lib.models.avatar.gaussians import composite, premultiplied, render
 from lib.models.avatar.losses import LPIPS, box_mask, mean_inside, psnr, ssim
-from lib.models.avatar.model import Avatar, load_encoder
 from lib.models.avatar.rasterizer import choose_splatter
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
 from lib.models.pretrained import model_manifest
@@ -56,11 +62,11 @@ from lib.weights import load_weights, read_weights
 POSE = ("expressions", "joints", "cameras")  # each has the photo's first, and then the targets'
 
 
-def build_model(cfg: AvatarConfig, rig: Rig, device: torch.device) -> Avatar:
+def build_model(cfg: AvatarConfig, rig: Rig, device: torch.device) -> AvatarModel:
     torch.manual_seed(cfg.run.seed)
     encoder = load_encoder(cfg, device)
     with torch.device(device):
-        model = Avatar(cfg, encoder, deepcopy(rig))
+        model = new_avatar(cfg, encoder, deepcopy(rig))
     return model.to(device).train()
 
 
@@ -113,7 +119,7 @@ def main() -> None:
         fused=True,
     )
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    print0(f"Avatar: {count_parameters(model)}; {len(rig.mix):,} Gaussians, splatted by {splatter}")
+    print0(f"Avatar: {count_parameters(model)}; splatted by {splatter}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
@@ -131,7 +137,7 @@ def main() -> None:
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
     rig.load_state_dict(model.rig.state_dict())  # the data must use the rig that the weights know
     if distributed.should_compile(cfg.run, device):
-        for block in (*model.encoder.encoder.layer, *model.blocks):
+        for block in (*(model.encoder.encoder.layer if model.encoder else ()), *model.blocks):
             block.compile()
         if lpips:
             lpips.distance.compile(dynamic=False)
@@ -239,7 +245,7 @@ def main() -> None:
 @torch.no_grad()
 @distributed.eager_mode()
 def validate(
-    model: Avatar,
+    model: AvatarModel,
     lpips: LPIPS | None,
     splatter: str,
     val_set: Heads,
@@ -262,10 +268,13 @@ def validate(
             for shown in (expressions, 0 * expressions, held)
         )
         target = composite(premultiplied(item["targets"]), greys)
+        unchanged = composite(premultiplied(batch["unchanged"]), greys)  # a third: the photo
         values = {
             "psnr": psnr(image, target),
+            "psnr_photo": psnr(unchanged, target),
             "face_psnr": psnr(image, target, item["face_boxes"]),
             "mouth_psnr": psnr(image, target, item["mouth_boxes"]),
+            "mouth_psnr_photo": psnr(unchanged, target, item["mouth_boxes"]),
             "mouth_psnr_zeroed": psnr(zeroed, target, item["mouth_boxes"]),
             "mouth_psnr_frozen": psnr(frozen, target, item["mouth_boxes"]),
             "ssim": ssim(image, target),
@@ -273,8 +282,7 @@ def validate(
         scores[index] = {name: value.nanmean().item() for name, value in values.items()}
 
         if samples and index in shown_items(val_set, cfg.data):
-            photo = composite(premultiplied(batch["photo"]), 1.0)
-            photo = nn.functional.interpolate(photo, size, mode="area")
+            photo = composite(premultiplied(batch["unchanged"]), 1.0)
             rows = [torch.cat([*photo, *row], -1) for row in (target, image)]
             media.write_image(samples / f"{index}.png", to_frames(torch.cat(rows, -2)[None])[0])
     model.train()

@@ -38,10 +38,14 @@ TINY = {
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
     "dit": "data.batch_size=2 model.width=32 sample.steps=2 diffusion.kind=iddpm",
     "avatar": """data.batch_size=1 data.views=2 data.val_views=2 data.resolution=32 rig.points=300
-        optimizer.lr=1e-2
+        data.photo_resolution=32 optimizer.lr=1e-2
         discriminator.enabled=true discriminator.filters=2 discriminator.norm=group
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
 }
+
+# On top of the avatar's, for LAM's design.
+POINTS = """model.kind=points model.width=32 model.heads=2 data.photo_resolution=56
+    loss.mask=[1,0.5,200]""".split()
 
 
 def run(command, check=True, **options):

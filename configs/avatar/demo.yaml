@@ -3,21 +3,21 @@ rig:
   points: 1200
   expressions: 4
 model:
+  kind: pixels
   encoder: data/demo/avatar/dinov2
   encoder_layers: [0, 1]
-  width: 32
+  width: 8
   depth: 2
-  heads: 2
   vgg: ""
 loss:
   lpips: 0
-  mask: [1, 0.5, 200]
+  mask: 0.2
 data:
   train_data_dir: data/demo/avatar/train
   val_data_dir: data/demo/avatar/val
   train_output_dir: runs/avatar-demo
   resolution: 64
-  photo_resolution: 56
+  photo_resolution: 64
   views: 2
   val_views: 4
   batch_size: 1

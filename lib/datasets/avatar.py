@@ -1,9 +1,12 @@
 """A source photo and target views of one head, from prepare_heads' clips or from VHAP's."""
 
+import functools
 import os
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ..errors import BadFile, require
 from ..faces.clips import read_crop, read_track
@@ -11,12 +14,13 @@ from ..faces.flame import face_and_mouth, read_flame
 from ..faces.geometry import CAMERA, MOUTH, project
 from ..faces.landmark_rig import fit_expressions, fit_rig, joints_for
 from ..faces.rig import Rig
+from ..faces.sheet import bind_pixels
 from ..faces.vhap import INDEX, VhapClip
 from ..files import read_json
 from ..manifest import Manifest
 from ..schemas.avatar import AvatarConfig
 from .base import FileDataset, Item, evenly_spaced
-from .splits import list_split, not_in_validation
+from .splits import folder_weights, list_split, not_in_validation
 
 BACKGROUNDS = np.array([1.0, 0.5, 0.0])
 MOUTH_MARGIN = 0.15  # of the mouth's width, all round
@@ -29,6 +33,19 @@ def as_item(**arrays: np.ndarray) -> Item:
         name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()
     }
     return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def photo_item(rig: Rig, **arrays: np.ndarray) -> Item:
+    """With the maps of `bind_pixels` added, if the rig is one for pixels."""
+    if rig.for_pixels:
+        pose = (arrays[name][0] for name in ("expressions", "joints", "cameras"))
+        arrays |= bind_pixels(rig, arrays["photo"][..., 3], arrays["neutral"], *pose)
+    return as_item(**arrays)
+
+
+def _reduced(crop: np.ndarray, factor: int) -> np.ndarray:
+    plain = Image.fromarray(crop).split()  # or PIL would weight the colours by the matte
+    return np.dstack([channel.reduce(factor) for channel in plain])
 
 
 def _boxes(face: np.ndarray, mouth: np.ndarray) -> dict[str, np.ndarray]:
@@ -49,33 +66,49 @@ class Heads(FileDataset):
     cameras         [1 + T, (fx, fy, cx, cy)]
     face_boxes      [T, (left, top, right, bottom)]; likewise mouth_boxes
     backgrounds     [T], grey levels
+    unchanged       in validation, the photo at the targets' size
+    sheet_...       for the pixel model; see bind_pixels
     """
 
     def __init__(self, cfg: AvatarConfig, split: str, rig: Rig, min_length: int = 1) -> None:
         self.cfg = cfg.data
         self.rig = rig
         self.views = cfg.data.views if split == "train" else cfg.data.val_views
-        super().__init__(self.list_clips(split), min_length)
+        self.validating = split == "val"
+        paths = self.list_clips(split)
+        weights = None if self.validating else folder_weights(paths, cfg.data.balance)
+        super().__init__(paths, min_length, weights)
 
     def list_clips(self, split: str) -> list[str]:
         raise NotImplementedError
 
-    def choose(
-        self, path: str, frames: int, rng: np.random.Generator
-    ) -> tuple[list[int], list[int]]:
-        """The source frame and then others, one from each stretch of the clip; and their sizes."""
+    def choose(self, path: str, frames: int, rng: np.random.Generator) -> list[int]:
+        """The source frame and then others, one from each stretch of the clip."""
         if frames <= self.views:
             raise BadFile(path, f"has {frames} frames, and {self.views + 1} are needed")
         source = int(rng.integers(frames))
         stretches = np.array_split(np.delete(np.arange(frames), source), self.views)
-        sizes = [self.cfg.photo_resolution] + [self.cfg.resolution] * self.views
-        return [source, *(int(rng.choice(stretch)) for stretch in stretches)], sizes
+        return [source, *(int(rng.choice(stretch)) for stretch in stretches)]
 
     def item(self, crops: list[np.ndarray], rng: np.random.Generator, **arrays: np.ndarray) -> Item:
         backgrounds = BACKGROUNDS[(rng.integers(3) + np.arange(self.views)) % 3]
-        return as_item(
-            photo=crops[0], targets=np.stack(crops[1:]), backgrounds=backgrounds, **arrays
+        photo, *targets = crops
+        if self.validating:
+            arrays["unchanged"] = targets.pop()
+        return photo_item(
+            self.rig, photo=photo, targets=np.stack(targets), backgrounds=backgrounds, **arrays
         )
+
+    def crops(self, read: Callable[[int, int], np.ndarray], indices: list[int]) -> list[np.ndarray]:
+        """The photo and its targets; in validation, then the photo again, read as a target is."""
+        source, *targets = indices
+        targets += [source] * self.validating
+        photo = read(source, self.cfg.photo_resolution)
+        size = self.cfg.resolution
+        # A decoder halves the colours' resolution at the size asked for. Pixels of the photo can
+        # match their targets only if both have lost the same.
+        factor = -(-len(photo) // size) if self.rig.for_pixels else 1
+        return [photo, *(_reduced(read(n, factor * size), factor) for n in targets)]
 
 
 class TrackedHeads(Heads):
@@ -91,15 +124,15 @@ class TrackedHeads(Heads):
     def load(self, index: int, rng: np.random.Generator) -> Item:
         path = self.path(index)
         faces, _ = read_track(path)
-        indices, sizes = self.choose(path, len(faces), rng)
+        indices = self.choose(path, len(faces), rng)
         neutrals, expressions, poses = fit_expressions(self.rig, faces[indices])
         seen = project(faces[indices[1:]], CAMERA)
         return self.item(
-            [read_crop(path, number, size) for number, size in zip(indices, sizes, strict=True)],
+            self.crops(functools.partial(read_crop, path), indices),
             rng,
             neutral=neutrals[0],
             expressions=expressions,
-            joints=joints_for(poses, poses[0]),
+            joints=joints_for(self.rig, poses, poses[0]),
             cameras=np.tile(CAMERA, (len(indices), 1)),
             **_boxes(seen, seen[:, MOUTH]),
         )
@@ -123,9 +156,9 @@ class VhapHeads(Heads):
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
         clip = VhapClip(self.path(index))
-        indices, sizes = self.choose(self.path(index), len(clip.frames), rng)
+        indices = self.choose(self.path(index), len(clip.frames), rng)
         frames = [clip.frames[n] for n in indices]
-        crops = [clip.crop(frame, size) for frame, size in zip(frames, sizes, strict=True)]
+        crops = self.crops(lambda n, size: clip.crop(clip.frames[n], size), indices)
         neutrals = [clip.neutral(frame, self.rig) for frame in frames]
         poses = map(clip.pose, frames, [self.rig] * len(frames), neutrals)
         expressions, joints, cameras = map(np.stack, zip(*poses, strict=True))
@@ -152,8 +185,9 @@ def open_heads(cfg: AvatarConfig, split: str, rig: Rig, min_length: int = 1) -> 
 
 def build_rig(cfg: AvatarConfig) -> Rig:
     """FLAME's, or one fitted to the training set alone."""
+    for_pixels = cfg.model.kind == "pixels"
     if cfg.rig.kind == "flame":
-        return read_flame(cfg.rig.flame_path)
+        return read_flame(cfg.rig.flame_path, for_pixels)
     paths = list_split(cfg.data, "train", {".npz"})
     clips = []
     fault = None
@@ -164,4 +198,4 @@ def build_rig(cfg: AvatarConfig) -> Rig:
         except BadFile as error:
             fault = error  # the dataset will name and count it
     require(clips, f"no training clip can be used: {fault}")
-    return fit_rig(clips, triangles, cfg.rig)
+    return fit_rig(clips, triangles, cfg.rig, for_pixels)

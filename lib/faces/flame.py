@@ -8,7 +8,7 @@ from scipy.sparse import csc_matrix
 from scipy.spatial.transform import Rotation
 
 from ..errors import BadFile
-from .rig import Rig
+from .rig import SKIN, Rig
 
 IDENTITY_SHAPES = 300
 EXPRESSION_SHAPES = 100
@@ -59,7 +59,7 @@ def _array(record: _Record) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C").copy()
 
 
-def read_flame(path: str) -> Rig:
+def read_flame(path: str, for_pixels: bool = False) -> Rig:
     """Its points are the vertices and then the edges' midpoints: the mesh subdivided once."""
     names = "v_template", "f", "shapedirs", "posedirs", "J_regressor", "weights", "kintree_table"
     try:
@@ -82,7 +82,10 @@ def read_flame(path: str) -> Rig:
 
     edges = np.unique(np.sort(faces[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2), 1), axis=0).astype(int)
     ends = np.concatenate([np.arange(len(template))[:, None].repeat(2, 1), edges])
+    surface = {"triangles": faces.astype(int), "vertex_skin": skin}
+    surface |= {"lining": np.arange(len(ends)), "tissue": np.full(len(ends), SKIN)}
     return Rig(
+        **(surface if for_pixels else {}),
         template=template,
         identity_basis=shapes[..., :IDENTITY_SHAPES],
         expression_basis=np.concatenate([shapes[..., IDENTITY_SHAPES:], correctives], 2),

@@ -4,15 +4,26 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from ..schemas.avatar import RigConfig
 from .geometry import EYES, LIPS, MOUTH, canonical, unpose
-from .rig import Rig
+from .rig import MOUTH_BACK, SKIN, TEETH, Rig
 
 SHELL_RADII = np.array([0.095, 0.125, 0.11])
 SHELL_CENTRE = np.array([0, -0.025, 0.02])
 NECK_PIVOT = np.array([0, 0.09, 0.04])
+NOSE_BRIDGE = np.array([0, -0.02, -0.07])
+# A tracker takes a blink or an open jaw for a nod, or for a step closer. Hair and shoulders would
+# jitter with that, so they follow only what exceeds these changes, along x, y and z.
+SKULL_TURN_SLACK = np.radians([4, 0, 0])
+SKULL_SLACK = np.array([0, 0.001, 0.03])
+TORSO_SLACK = np.array([0.015, 0.015, 0.05])
 FACE_LIMIT = 0.003  # of a face Gaussian's offset and scale; looser ones smear the mouth
+# The weights of head, skull and torso in a rig for pixels. A model scales them, so a 0 stays 0.
+FACE_SKIN = (0.9, 0.1, 0)
+HAIR_SKIN = (0.1, 0.9, 0)
+TORSO_SKIN = (0, 0.02, 0.98)
 BODY_LIMIT = 0.04  # of the others' offsets
 
 
@@ -84,6 +95,13 @@ def _between(
     return _on_mesh(corners, mix, offsets[0] + across[:, None] * (offsets[1] - offsets[0]), spacing)
 
 
+def _strip(upper: list[int], lower: list[int]) -> np.ndarray:
+    """Triangles that close an opening."""
+    above = np.stack([upper[:-1], upper[1:], lower[:-1]], 1)
+    below = np.stack([upper[1:], lower[1:], lower[:-1]], 1)
+    return np.concatenate([above, below])
+
+
 def _shell(template: np.ndarray, count: int) -> _Part:
     """Hair and ears. It is open over the face, and reaches in behind the face's rim."""
     height, turn = _even(8 * count).T
@@ -119,7 +137,9 @@ def _shoulders(count: int) -> _Part:
     return _free(points, 0.0, 0.068)
 
 
-def fit_rig(clips: Sequence[np.ndarray], triangles: np.ndarray, cfg: RigConfig) -> Rig:
+def fit_rig(
+    clips: Sequence[np.ndarray], triangles: np.ndarray, cfg: RigConfig, for_pixels: bool = False
+) -> Rig:
     """From each training clip's faces in the camera's space, [F, 478, 3]."""
     rough = np.mean([canonical(clip[0]) for clip in clips], 0)
     means = []
@@ -135,42 +155,68 @@ def fit_rig(clips: Sequence[np.ndarray], triangles: np.ndarray, cfg: RigConfig) 
     def share(percent: int) -> int:
         return cfg.points * percent // 100
 
-    skin, spacing = _skin(template, triangles, share(46))
+    face, spacing = _skin(template, triangles, share(46))
     upper, lower = LIPS
-    parts = [
-        skin,
-        *(_between(*eye, share(1), np.array([[0, 0, 0.002]] * 2), spacing) for eye in EYES),
-        _between(
-            upper, lower, share(2), np.array([[0, 0, 0.012]] * 2), spacing
-        ),  # the mouth's back
-        _between(upper, upper, share(1), np.array([[0, -1e-3, 7e-3], [0, 5e-3, 7e-3]]), spacing),
-        _between(lower, lower, share(1), np.array([[0, 2e-3, 9e-3], [0, -2e-3, 9e-3]]), spacing),
-        _neck(share(8)),
-        _shoulders(share(15)),
+    eyes = [_between(*eye, share(1), np.array([[0, 0, 0.002]] * 2), spacing) for eye in EYES]
+    mouth_back = _between(upper, lower, share(2), np.array([[0, 0, 0.012]] * 2), spacing)
+    top, bottom = (lip[2:-2] if for_pixels else lip for lip in LIPS)  # the corners are dark
+    teeth = [
+        _between(top, top, share(1), np.array([[0, -1e-3, 7e-3], [0, 5e-3, 7e-3]]), spacing),
+        _between(bottom, bottom, share(1), np.array([[0, 2e-3, 9e-3], [0, -2e-3, 9e-3]]), spacing),
     ]
+    parts = [face, *eyes, mouth_back, *teeth, _neck(share(8)), _shoulders(share(15))]
     parts.append(_shell(template, cfg.points - sum(len(part.mix) for part in parts)))
     whole = _Part(*map(np.concatenate, zip(*parts, strict=True)))
+    skin = np.stack([whole.head_share, 1 - whole.head_share], 1)
+    surface = {}
+    if for_pixels:
+        on_mesh = whole.mix.any(1)
+        surface["lining"] = np.flatnonzero(on_mesh)
+        counts = [share(46) + 2 * share(1), share(2), 2 * share(1)]
+        surface["tissue"] = np.repeat([SKIN, MOUTH_BACK, TEETH], counts)
+        skin = np.where(on_mesh[:, None], FACE_SKIN, skin @ [HAIR_SKIN, TORSO_SKIN])
+        surface["triangles"] = np.concatenate([triangles, *(_strip(*eye) for eye in EYES)])
+        surface["vertex_skin"] = np.tile(FACE_SKIN, (len(template), 1))
     return Rig(
         template=template,
         identity_basis=np.zeros((*template.shape, 0)),
         expression_basis=components.reshape(*template.shape, -1).copy(),
         joint_regressor=np.zeros((0, len(template))),
-        skin=np.stack([whole.head_share, 1 - whole.head_share], 1),
+        skin=skin,
+        **surface,
         **whole._asdict(),
     )
 
 
-def _torsos(poses: np.ndarray) -> np.ndarray:
+def _steadied(changes: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Changes well below their limits all but vanish, and large ones lose at most that much."""
+    return changes - limits * np.tanh(changes / limits.clip(min=1e-9))
+
+
+def joints_for(rig: Rig, poses: np.ndarray, photo_pose: np.ndarray) -> np.ndarray:
+    """Head poses [F, 3, 4] to the joints' transforms [F, J, 3, 4].
+
+    The first joint is the head. The last is the torso, which follows the neck and never turns.
+    A rig for pixels has the skull between them; it and the torso ignore the tracker's errors.
+    """
+
+    def moved(point: np.ndarray) -> np.ndarray:
+        return (poses - photo_pose) @ np.append(point, 1)
+
     torsos = np.broadcast_to(np.eye(3, 4), poses.shape).copy()
-    torsos[:, :, 3] = poses[:, :, :3] @ NECK_PIVOT + poses[:, :, 3] - NECK_PIVOT
-    return torsos
+    torsos[..., 3] = photo_pose @ np.append(NECK_PIVOT, 1) - NECK_PIVOT
+    if rig.skin.shape[1] == 2:
+        torsos[..., 3] += moved(NECK_PIVOT)
+        return np.stack([poses, torsos], 1)
+    torsos[..., 3] += _steadied(moved(NECK_PIVOT), TORSO_SLACK)
 
-
-def joints_for(poses: np.ndarray, photo_pose: np.ndarray) -> np.ndarray:
-    """Head poses [F, 3, 4] to [F, 3, 3, 4]: the head, a torso that follows the neck but never
-    turns, and that torso held where the photo has it."""
-    held = _torsos(np.broadcast_to(photo_pose, poses.shape))
-    return np.stack([poses, _torsos(poses), held], 1)
+    angles = Rotation.from_matrix(poses[..., :3] @ photo_pose[:, :3].T).as_rotvec()
+    turns = (
+        Rotation.from_rotvec(_steadied(angles, SKULL_TURN_SLACK)).as_matrix() @ photo_pose[:, :3]
+    )
+    bridge = photo_pose @ np.append(NOSE_BRIDGE, 1) + _steadied(moved(NOSE_BRIDGE), SKULL_SLACK)
+    skulls = np.dstack([turns, bridge - turns @ NOSE_BRIDGE])
+    return np.stack([poses, skulls, torsos], 1)
 
 
 def fit_expressions(rig: Rig, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

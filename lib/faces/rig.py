@@ -6,8 +6,9 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-INDICES = ("corners", "triangles")
-SURFACE = ("triangles", "vertex_skin")  # only a model that binds pixels to the mesh stores these
+SKIN, MOUTH_BACK, TEETH = range(3)  # tissues
+INDICES = ("corners", "triangles", "lining", "tissue")
+SURFACE = ("triangles", "vertex_skin", "lining", "tissue")  # only a rig for pixels has these
 
 
 class Binding(NamedTuple):
@@ -37,6 +38,8 @@ class Rig(nn.Module):
     max_scale: Tensor  # [N]
     triangles: Tensor  # long [F, 3]
     vertex_skin: Tensor  # [V, J]
+    lining: Tensor  # long; the points that are on the mesh
+    tissue: Tensor  # long; what each of those is
 
     def __init__(self, **arrays: object) -> None:
         super().__init__()
@@ -45,8 +48,9 @@ class Rig(nn.Module):
                 dtype = torch.long if name in INDICES else torch.float32
                 self.register_buffer(name, torch.as_tensor(arrays[name], dtype=dtype).contiguous())
 
-    def without_surface(self) -> "Rig":
-        return Rig(**{name: x for name, x in self.named_buffers() if name not in SURFACE})
+    @property
+    def for_pixels(self) -> bool:
+        return hasattr(self, "triangles")
 
     def points(self, vertices: Tensor) -> Tensor:
         """[..., V, 3] to [..., N, 3]."""
@@ -83,7 +87,6 @@ class Rig(nn.Module):
 
 
 def blend(joints: Tensor, skin: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's matrix [B, T, N, 3, 3] and shift [B, T, N, 3]. Joints past the skin's idle."""
-    used = joints[:, :, : skin.shape[-1]]
-    transforms = (skin[:, None] @ used.flatten(-2)).unflatten(-1, (3, 4))
+    """Each point's matrix [B, T, N, 3, 3] and shift [B, T, N, 3]."""
+    transforms = (skin[:, None] @ joints.flatten(-2)).unflatten(-1, (3, 4))
     return transforms[..., :3], transforms[..., 3]

@@ -10,22 +10,21 @@ import torch
 from torch import Tensor
 
 from .. import media
-from ..datasets.avatar import as_item
+from ..datasets.avatar import as_item, photo_item
 from ..datasets.base import as_batch, to_device
 from ..errors import BadFile, require
 from ..faces.clips import frame_track, matted_crops
 from ..faces.download import LANDMARKER, SEGMENTER, model_path
 from ..faces.geometry import CAMERA, unproject
 from ..faces.landmark_rig import fit_expressions, joints_for
+from ..faces.sheet import without_fringe
 from ..faces.tracking import FPS, find_tracks
 from ..faces.vhap import find_photo
 from ..media.tensors import to_frames
 from ..models.avatar.formats import load_avatar, saved_rig
 from ..models.saved import SavedModel
 from ..schemas.avatar import AvatarConfig
-from .head import OF_GAUSSIANS, TURNTABLE_FPS, WHITE, Background, Head, assemble
-
-__all__ = ["TURNTABLE_FPS", "Animator"]
+from .head import OF_GAUSSIANS, WHITE, Background, Head, assemble, corrective_tensors
 
 MIN_OPACITY = 1 / 255  # a fainter Gaussian never shows, so a head leaves it out
 
@@ -61,7 +60,7 @@ class Animator:
         size = self.cfg.data.photo_resolution
         (crop,) = matted_crops([image], squares, landmarks, size, segmenter)
         neutrals, expressions, poses = fit_expressions(self.rig, unproject(landmarks))
-        return crop, neutrals[0], expressions[0], joints_for(poses, poses[0])[0], CAMERA
+        return crop, neutrals[0], expressions[0], joints_for(self.rig, poses, poses[0])[0], CAMERA
 
     def _from_vhap(self, photo: Path | str | Tensor) -> tuple[np.ndarray, ...]:
         require(not isinstance(photo, Tensor), "a FLAME rig needs a photo that VHAP has tracked")
@@ -79,8 +78,9 @@ class Animator:
         camera: np.ndarray,
     ) -> Head:
         """From a photo that is already cropped, matted and tracked."""
-        item = as_item(
-            photo=crop,
+        item = photo_item(
+            self.rig,
+            photo=without_fringe(crop) if self.rig.for_pixels else crop,
             neutral=neutral,
             expressions=expression[None],
             joints=joints[None],
@@ -91,6 +91,8 @@ class Animator:
         parts = {name: getattr(gaussians, name) for name in OF_GAUSSIANS} | binding._asdict()
         shown = gaussians.opacities[0] >= MIN_OPACITY
         tensors = self.rig.state_dict() | {name: x[0, shown] for name, x in parts.items()}
+        tensors |= corrective_tensors(gaussians, len(expression))
+        tensors["correctives"] = tensors["correctives"][:, shown]
         tensors |= as_item(neutral=neutral, expression=expression, joints=joints, camera=camera)
         head = assemble(tensors, self.cfg.data.resolution, gaussians.sheet, self.device)
         splatter = "torch" if self.cfg.model.splatter == "torch" else "auto"

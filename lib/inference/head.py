@@ -20,7 +20,7 @@ from ..faces.landmark_rig import joints_for
 from ..faces.rig import Rig
 from ..faces.vhap import VhapClip
 from ..files import atomic_file
-from ..models.avatar.gaussians import Gaussians, posed, render, write_ply
+from ..models.avatar.gaussians import Correctives, Gaussians, posed, render, write_ply
 from ..models.avatar.rasterizer import choose_splatter
 from ..weights import read_file
 
@@ -45,11 +45,12 @@ OF_GAUSSIANS = {
 OF_RIG = {
     "corners": "N3",
     "mix": "N3",
-    "skin": "NS",
+    "skin": "NJ",
     "template": "V3",
     "expression_basis": "V3E",
     "joint_regressor": "RV",
 }
+OF_CORRECTIVES = {"corrective_readout": "EK", "correctives": "KN6"}
 OF_PHOTO = {"neutral": "V3", "expression": "E", "joints": "J34", "camera": "4"}
 
 
@@ -92,7 +93,7 @@ class Head:
 
     def _following(self, frames: Iterable[tuple[np.ndarray, np.ndarray]]) -> Motion:
         for expression, pose in frames:
-            yield expression, joints_for(pose[None], self.pose)[0], self.camera
+            yield expression, joints_for(self.rig, pose[None], self.pose)[0], self.camera
 
     def _turntable(self, degrees: float) -> Motion:
         centre = self.pose[:, 3]
@@ -183,6 +184,7 @@ class Head:
         """docs/avatar.md describes the file."""
         require(Path(path).suffix == ".safetensors", f"{path} must end in .safetensors")
         tensors = {name: getattr(self.gaussians, name)[0] for name in OF_GAUSSIANS}
+        tensors |= corrective_tensors(self.gaussians, len(self.expression))
         tensors |= {name: getattr(self.rig, name) for name in OF_RIG}
         tensors |= {name: torch.tensor(getattr(self, name)).float() for name in OF_PHOTO}
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -196,10 +198,27 @@ def _as_batch(frames: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return torch.tensor(np.stack(frames)[None], dtype=torch.float32, device=device)
 
 
+def corrective_tensors(gaussians: Gaussians, expressions: int) -> dict[str, Tensor]:
+    """As a file holds them. They are empty for a model that has none."""
+    if gaussians.correctives:
+        readout, _, changes = (x[0] for x in gaussians.correctives)
+    else:
+        readout = torch.zeros(expressions, 0)
+        changes = gaussians.means.new_zeros(0, gaussians.means.shape[1], 6)
+    return {"corrective_readout": readout, "correctives": changes}
+
+
 def assemble(tensors: dict[str, Tensor], size: int, sheet: int, device: torch.device) -> Head:
     """From the tensors that a file holds."""
-    parts = {name: tensors[name].to(device, torch.float32)[None] for name in OF_GAUSSIANS}
-    gaussians = Gaussians(**parts, offsets=torch.zeros_like(parts["means"]), sheet=sheet)
+
+    def batched(*names: str) -> list[Tensor]:
+        return [tensors[name].to(device, torch.float32)[None] for name in names]
+
+    means, scales, quaternions, opacities, colours = batched(*OF_GAUSSIANS)
+    gaussians = Gaussians(means, 0 * means, scales, quaternions, opacities, colours, sheet=sheet)
+    if len(tensors["correctives"]):
+        correctives = Correctives(*batched("corrective_readout", "expression", "correctives"))
+        gaussians = gaussians._replace(correctives=correctives)
     unused = dict.fromkeys(("identity_basis", "offset", "max_offset", "max_scale"), ())
     rig = Rig(**{name: tensors[name].cpu() for name in OF_RIG}, **unused)
     neutral, expression, joints, camera = (tensors[n].cpu().double().numpy() for n in OF_PHOTO)
@@ -219,15 +238,15 @@ def is_head_file(path: Path | str) -> bool:
 
 
 def _fit_together(tensors: dict[str, Tensor]) -> bool:
-    sizes = {"3": 3, "4": 4}
-    for name, letters in (OF_GAUSSIANS | OF_RIG | OF_PHOTO).items():
+    sizes = {"3": 3, "4": 4, "6": 6}
+    for name, letters in (OF_GAUSSIANS | OF_RIG | OF_CORRECTIVES | OF_PHOTO).items():
         if name not in tensors or tensors[name].dim() != len(letters):
             return False
         for letter, size in zip(letters, tensors[name].shape, strict=True):
             if sizes.setdefault(letter, size) != size:
                 return False
     corners = tensors["corners"]
-    return sizes["S"] <= sizes["J"] and bool(((corners >= 0) & (corners < sizes["V"])).all())
+    return bool(((corners >= 0) & (corners < sizes["V"])).all())
 
 
 def read_head(path: Path | str, device: torch.device, models: Path | str | None = None) -> Head:

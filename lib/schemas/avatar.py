@@ -16,6 +16,7 @@ class HeadDataConfig(DataConfig):
     photo_resolution: Count = 504
     views: Count = 8
     val_views: Count = 8
+    balance: Annotated[float, Rule(lambda power: 0 <= power <= 1, "0 to 1")] = 0.0
 
 
 @dataclass
@@ -28,7 +29,8 @@ class RigConfig:
 
 @dataclass
 class AvatarModelConfig:
-    encoder: str = "facebook/dinov2-large"
+    kind: Annotated[str, one_of("points", "pixels"), BOUND] = "points"
+    encoder: str = "facebook/dinov2-large"  # `pixels` can do without
     encoder_layers: Annotated[list[int], NOT_NEGATIVE, BOUND] = field(
         default_factory=lambda: [4, 11, 17, 23]
     )
@@ -81,7 +83,12 @@ class AvatarConfig(Config):
                 f"{key} must be a weight, or [first, last, steps]",
             )
         require(self.model.vgg or not any(self.loss.lpips[:2]), "loss.lpips needs model.vgg")
-        require(self.model.width % self.model.heads == 0, "model.heads must divide model.width")
+        if self.model.kind == "pixels":
+            size = self.data.photo_resolution
+            require(size % 2 == 0 and size >= 16, "data.photo_resolution must be even, from 16")
+        else:
+            require(self.model.encoder, "model.kind=points needs model.encoder")
+            require(self.model.width % self.model.heads == 0, "model.heads must divide model.width")
         require(self.model.encoder_layers, "model.encoder_layers is empty")
         if self.rig.kind == "flame":
             require(self.rig.flame_path, "set rig.flame_path to FLAME's .pkl")

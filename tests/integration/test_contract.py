@@ -22,7 +22,7 @@ FALLS = {
     "codec": ("train/loss_msspec", 0.9),
     "autoencoder": ("train/l1", 0.7),
     "dit": ("train/mse", 0.8),
-    "avatar": ("train/pixel", 0.6),
+    "avatar": ("train/mouth", 0.9),  # it starts from the photo; test_avatar.py has the points' fall
 }
 
 

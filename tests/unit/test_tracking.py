@@ -163,6 +163,21 @@ def test_a_driver_in_chunks_moves_the_head_as_the_whole_track_would():
     assert np.abs(poses - whole_poses).max() < 1e-4
 
 
+def test_a_drivers_lasting_smile_comes_through_only_if_taken_as_it_is():
+    smile = 0.1 * BASIS[0]
+    smiling = [
+        (n, SHAPE, Face(0, 100 * MESH + 100 * smile + [200, 150, 0], True)) for n in range(5)
+    ]
+    _, in_crop = frame_track(np.stack([face.landmarks for *_, face in smiling]), SHAPE)
+    _, own, _ = fit_expressions(RIG, unproject(in_crop))
+    relative, as_it_is = (
+        np.stack([expression for _, expression, _ in retarget(smiling, RIG, anchor, PHOTO[1])])
+        for anchor in (PHOTO[0], None)
+    )
+    assert np.abs(own - PHOTO[0]).max() > 1e-3
+    assert np.abs(relative - PHOTO[0]).max() < 1e-6 and np.abs(as_it_is - own).max() < 1e-6
+
+
 def test_a_longer_driver_takes_no_more_memory():
     def peak(frames):
         face = next(driver(1))

@@ -23,7 +23,7 @@ LEARNING = {
     "codec": "train/loss_msspec",
     "autoencoder": "train/l1",
     "dit": "train/loss",
-    "avatar": "train/pixel",
+    "avatar": "train/mouth",
 }
 MAX_LOSS_RATIO = 0.8
 MAX_SKIPPED_SHARE = 0.25  # fp16 skips some steps while its scaler settles

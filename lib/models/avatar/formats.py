@@ -1,6 +1,7 @@
 """The avatar's export. It holds the encoder and the rig, so that it needs nothing else."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,31 @@ from ...schemas.avatar import AvatarConfig
 from ..pretrained import load_pretrained
 from ..saved import SavedModel, probe, reproduces, restore, write_export
 from .model import Avatar
+from .pixels import PixelAvatar
 
 ENCODER_FILE = "encoder.json"
 
+AvatarModel = Avatar | PixelAvatar
 
-def _probed(model: Avatar, generator: torch.Generator) -> tuple[Tensor, ...]:
+
+def new_avatar(cfg: AvatarConfig, encoder: Any, rig: Rig) -> AvatarModel:
+    return (PixelAvatar if cfg.model.kind == "pixels" else Avatar)(cfg, encoder, rig)
+
+
+def _probed_sheet(rig: Rig, size: int) -> dict[str, Tensor]:
+    """A slope with no two neighbours at one depth, which each device would sort in its own way."""
+    steps = torch.arange(size) / size
+    front = 0.8 + 0.05 * steps + 0.007 * steps[:, None]
+    return {
+        "sheet_depths": torch.stack([front, front + 0.1], -1)[None],
+        "sheet_corners": rig.corners[0].expand(1, size, size, -1),
+        "sheet_mix": rig.mix[0].expand(1, size, size, -1),
+        "sheet_skin": rig.skin[0].expand(1, size, size, -1),
+        "sheet_parts": torch.ones(1, size, size, 2, dtype=torch.bool),
+    }
+
+
+def _probed(model: AvatarModel, generator: torch.Generator) -> tuple[Tensor, ...]:
     rig = model.rig
     size = model.photo_resolution
     joints = torch.eye(3, 4).repeat(1, 1, rig.skin.shape[1], 1, 1)
@@ -28,13 +49,15 @@ def _probed(model: Avatar, generator: torch.Generator) -> tuple[Tensor, ...]:
         "joints": joints,
         "cameras": torch.tensor([[[2, 2, 0.5, 0.5]]]),
     }
+    if isinstance(model, PixelAvatar):
+        batch |= _probed_sheet(rig, size)
     head = model({name: tensor.to(rig.template.device) for name, tensor in batch.items()})
     return tuple(x for x in head if isinstance(x, Tensor))
 
 
-def describe_avatar(cfg: AvatarConfig, model: Avatar) -> SavedModel:
+def describe_avatar(cfg: AvatarConfig, model: AvatarModel) -> SavedModel:
     card = {"kind": "avatar", "probe": probe(model, _probed)}
-    files = {ENCODER_FILE: model.encoder.config.to_diff_dict()}
+    files = {ENCODER_FILE: model.encoder.config.to_diff_dict()} if model.encoder else {}
     return SavedModel(to_yaml(cfg), model.state_dict(), card, files)
 
 
@@ -44,16 +67,20 @@ def saved_rig(saved: SavedModel) -> Rig:
     return Rig(**{name.removeprefix("rig."): saved.weights[name].clone() for name in ours})
 
 
-def load_avatar(saved: SavedModel, device: torch.device) -> Avatar:
+def _untrained_encoder(saved: SavedModel, cfg: AvatarConfig) -> Any:
+    if not cfg.model.encoder:
+        return None
     from transformers import Dinov2Config, Dinov2Model
 
-    cfg = saved.cfg(AvatarConfig, "avatar")
     if ENCODER_FILE in saved.files:
-        sizes = Dinov2Config(**saved.files[ENCODER_FILE])
-    else:
-        sizes = load_pretrained(Dinov2Config, cfg.model.encoder, "model.encoder")
+        return Dinov2Model(Dinov2Config(**saved.files[ENCODER_FILE]))
+    return Dinov2Model(load_pretrained(Dinov2Config, cfg.model.encoder, "model.encoder"))
+
+
+def load_avatar(saved: SavedModel, device: torch.device) -> AvatarModel:
+    cfg = saved.cfg(AvatarConfig, "avatar")
     with torch.device(device):
-        model = Avatar(cfg, Dinov2Model(sizes), saved_rig(saved))
+        model = new_avatar(cfg, _untrained_encoder(saved, cfg), saved_rig(saved))
     restore(model, saved, _probed)
     return model
 

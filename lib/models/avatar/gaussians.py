@@ -18,6 +18,19 @@ PLY_FIELDS = (
 SH_CONSTANT = 0.28209479177387814
 
 
+class Correctives(NamedTuple):
+    """K learned blendshapes of place and colour, which the expression sets from -1 to 1."""
+
+    readout: Tensor  # [B, E, K]
+    origin: Tensor  # [B, E]; the expression at which all are 0
+    changes: Tensor  # [B, K, N, 6]; metres, and the logarithm of a factor on each colour
+
+    def at(self, expressions: Tensor) -> Tensor:
+        """[B, T, E] to [B, T, N, 6]."""
+        amounts = ((expressions - self.origin[:, None]) @ self.readout).tanh()
+        return (amounts @ self.changes.flatten(2)).unflatten(2, (-1, 6))
+
+
 class Gaussians(NamedTuple):
     """[B, N, ...] in the rig's space, without expression."""
 
@@ -28,6 +41,7 @@ class Gaussians(NamedTuple):
     opacities: Tensor
     colours: Tensor
     binding: Binding | None = None  # unless they are at the rig's own points
+    correctives: Correctives | None = None
     sheet: int = 0  # the side of the photo whose pixels they are, if they are
 
 
@@ -57,18 +71,26 @@ def quaternions_of(rotations: Tensor) -> Tensor:
 
 def _animated(
     head: Gaussians, rig: Rig, expressions: Tensor, joints: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Means [B, T, N, 3], and each Gaussian's scaled axes as columns [B, T, N, 3, 3]."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Means and colours [B, T, N, 3], and between them the scaled axes [B, T, N, 3, 3]."""
     means, turns = rig.animate(head.means, expressions, joints, head.binding)
-    return means, turns @ (rotation_matrices(head.quaternions) * head.scales[..., None, :])[:, None]
+    axes = turns @ (rotation_matrices(head.quaternions) * head.scales[..., None, :])[:, None]
+    colours = head.colours[:, None].expand_as(means)
+    if head.correctives:
+        moves, shading = head.correctives.at(expressions).split(3, -1)
+        means = means + (turns * moves[..., None, :]).sum(-1)
+        colours = (colours * shading.exp()).clamp(max=1)
+    return means, axes, colours
 
 
 def posed(head: Gaussians, rig: Rig, expressions: Tensor, joints: Tensor) -> Gaussians:
     """As they are in the first frame."""
-    means, axes = (x[:, 0] for x in _animated(head, rig, expressions, joints))
+    means, axes, colours = (x[:, 0] for x in _animated(head, rig, expressions, joints))
     directions, scales, _ = torch.linalg.svd(axes)  # a blend of turns also shears
     rotations = directions * torch.linalg.det(directions)[..., None, None]  # never a mirror
-    return head._replace(means=means, scales=scales, quaternions=quaternions_of(rotations))
+    return head._replace(
+        means=means, scales=scales, quaternions=quaternions_of(rotations), colours=colours
+    )
 
 
 def render(
@@ -81,15 +103,13 @@ def render(
     splatter: str,
 ) -> Tensor:
     """[B x T, 4, size, size], in one call of the splatter. Call it outside autocast."""
-    means, axes = _animated(head, rig, expressions, joints)
-    opacities, colours = (
-        x.repeat_interleave(means.shape[1], 0) for x in (head.opacities, head.colours)
-    )
-    covariances = (axes @ axes.mT).flatten(0, 1)
+    means, axes, colours = (x.flatten(0, 1) for x in _animated(head, rig, expressions, joints))
+    opacities = head.opacities.repeat_interleave(expressions.shape[1], 0)
     # A splatter widens each Gaussian to about a pixel, and smaller ones would hide each other.
     factor = max(math.ceil(head.sheet / size), 1)
-    views = means.flatten(0, 1), covariances, opacities, colours, cameras.flatten(0, 1)
-    images = splat(*views, factor * size, splatter)
+    images = splat(
+        means, axes @ axes.mT, opacities, colours, cameras.flatten(0, 1), factor * size, splatter
+    )
     return F.avg_pool2d(images, factor) if factor > 1 else images
 
 

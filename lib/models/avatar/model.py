@@ -1,4 +1,4 @@
-"""From one photo to Gaussians: DINOv2, a transformer over the rig's points, and a head."""
+"""LAM's design: DINOv2, a transformer over the rig's points, and a Gaussian for each point."""
 
 import math
 from typing import Any
@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from ...errors import require
 from ...faces.rig import Rig
 from ...schemas.avatar import AvatarConfig
-from ..pretrained import ImageNetScaling, load_pretrained
+from ..pretrained import ImageNetScaling
+from .encoder import image_tokens, prepare_encoder
 from .gaussians import Gaussians, composite, premultiplied
 
 OCTAVES = 8
@@ -46,13 +47,6 @@ class Block(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
-def load_encoder(cfg: AvatarConfig, device: torch.device) -> Any:
-    from transformers import Dinov2Model, logging
-
-    logging.disable_progress_bar()
-    return load_pretrained(Dinov2Model, cfg.model.encoder, "model.encoder", device_map=device)
-
-
 class Avatar(nn.Module):
     def __init__(self, cfg: AvatarConfig, encoder: Any, rig: Rig) -> None:
         super().__init__()
@@ -61,29 +55,14 @@ class Avatar(nn.Module):
         self.rig = rig
         self.photo_resolution = cfg.data.photo_resolution
         width = cfg.model.width
-        layers = cfg.model.encoder_layers
-        sizes = encoder.config
+        patch = encoder.config.patch_size
         require(
-            max(layers) < sizes.num_hidden_layers,
-            f"model.encoder_layers must be below the encoder's depth, {sizes.num_hidden_layers}",
+            cfg.data.photo_resolution % patch == 0,
+            f"data.photo_resolution must be a multiple of the encoder's patch, {patch}",
         )
-        require(
-            cfg.data.photo_resolution % sizes.patch_size == 0,
-            f"data.photo_resolution must be a multiple of the encoder's patch, {sizes.patch_size}",
-        )
-        encoder.requires_grad_(cfg.model.train_encoder)
-        for unused in (encoder.embeddings.mask_token, *encoder.encoder.layer[max(layers) + 1 :]):
-            unused.requires_grad_(False)
-        if cfg.model.gradient_checkpointing and cfg.model.train_encoder:
-            enable = getattr(encoder.train(), "activation_checkpointing_enable", None)
-            (enable or encoder.gradient_checkpointing_enable)(
-                {"use_reentrant": False}
-            )  # older name
+        tokens = prepare_encoder(encoder, cfg.model)
         self.scaling = ImageNetScaling()
-
-        self.fuse = nn.Sequential(
-            nn.Linear(len(layers) * sizes.hidden_size, width), nn.LayerNorm(width)
-        )
+        self.fuse = nn.Sequential(nn.Linear(tokens, width), nn.LayerNorm(width))
         features = 3 + 6 * OCTAVES + 4 * cfg.model.sample_photo
         self.query = nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, width))
         # Points can lie too close for their positions to tell them apart, as lips and teeth do.
@@ -101,9 +80,7 @@ class Avatar(nn.Module):
 
     def _image_tokens(self, photo: Tensor) -> Tensor:
         pixels = self.scaling(composite(photo, 1.0))
-        states = self.encoder(pixels, output_hidden_states=True).hidden_states[1:]
-        patches = [self.encoder.layernorm(states[n])[:, 1:] for n in self.cfg.encoder_layers]
-        return self.fuse(torch.cat(patches, -1))
+        return self.fuse(image_tokens(self.encoder, pixels, self.cfg.encoder_layers))
 
     def _photo_at(self, points: Tensor, photo: Tensor, batch: dict[str, Tensor]) -> Tensor:
         """Colour and matte [B, N, 4] where each point falls in the photo, hidden or not."""
