@@ -36,6 +36,7 @@ from lib.distributed import (
     print0,
 )
 from lib.errors import run_main
+from lib.inference.vocoder import Vocoder
 from lib.metrics import MetricsLog, print_scores, validation_means
 from lib.models.autoencoder.formats import (
     describe_autoencoder,
@@ -44,7 +45,6 @@ from lib.models.autoencoder.formats import (
 )
 from lib.models.autoencoder.losses import kl_divergence, masked_mean
 from lib.models.autoencoder.model import MelAutoencoder, scaled
-from lib.models.autoencoder.vocoder import Vocoder
 from lib.models.gan import AdaptiveWeight, PatchDiscriminator, hinge, surrogate_loss
 from lib.models.saved import check_as_trained
 from lib.optim import FiniteGuard, schedule_lr

@@ -1,4 +1,4 @@
-"""Train a neural audio codec (after EnCodec): audio to a few kbit/s of codes, and back.
+"""Train a neural audio codec (after EnCodec), or a vocoder with the same decoder.
 
     torchrun --nproc_per_node 2 train_codec.py --config_path configs/codec/small.yaml
     torchrun --nproc_per_node 8 train_codec.py --config_path configs/codec/causal_24khz.yaml
@@ -144,7 +144,8 @@ def main() -> None:
         checkpoints.wait()  # so that not even a kill in validation loses a step
         samples = folder / "samples" / f"step-{step}"
         scores = validate(ema, val_set, cfg, device, samples)
-        checkpoints.update_best(step, scores[f"val/mel_{cfg.model.bandwidths[-1]:g}kbps"])
+        best = f"{cfg.model.bandwidths[-1]:g}kbps" if cfg.model.codebooks else "vocoded"
+        checkpoints.update_best(step, scores[f"val/mel_{best}"])
         if rank == 0:
             saved = describe_codec(cfg, ema).at_step(step, cfg.run.max_train_steps)
             export_codec(folder / "export", saved, device)
@@ -166,7 +167,8 @@ def main() -> None:
         weights["feat"] *= adv_scale
         # A loss without weight is only logged, so only a log step computes it.
         computed = [name for name in weights if weights[name] or step % cfg.run.log_steps == 0]
-        quantizing = has_codebooks or step >= cfg.quantizer.start_step
+        started = has_codebooks or step >= cfg.quantizer.start_step
+        quantizing = started and cfg.model.codebooks > 0  # a vocoder has none
         if step == cfg.quantizer.start_step and not has_codebooks:
             model.kmeans_init(kmeans_segments)
 
@@ -224,7 +226,7 @@ def main() -> None:
             log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
         stopping = stop.should_stop(checkpoints.failed)
         if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
-            if not quantizing:  # so that what is saved can code audio
+            if not started:  # so that what is saved can code audio
                 ema.kmeans_init(kmeans_segments)
             checkpoints.save(step, lambda: describe_codec(cfg, ema))
         if stopping:
@@ -252,24 +254,22 @@ def validate(
     scores: dict[int, dict[str, float]] = {}
     for index, item in validation_items(val_set, cfg.data, device):
         wave = item["wave"][None]
-        codes = model.quantizer.encode(model.encoder(wave))
-        used.scatter_(1, codes[0], 1)
+        recons, codes_used = model.reconstructions(wave)
+        used = used.maximum(codes_used)
         scores[index] = {}
-        waves = {"original": wave}
-        for kbps in cfg.model.bandwidths:
-            latent = model.quantizer.decode(codes[:, : cfg.model.codebooks_at(kbps)])
-            recon = model.decoder(latent)[..., : wave.shape[-1]]
-            waves[f"{kbps:g}kbps"] = recon
+        for suffix, recon in recons.items():
             for name, score in audio_scores(recon, wave, sample_rate).items():
-                scores[index][f"{name}_{kbps:g}kbps"] = score
+                scores[index][f"{name}_{suffix}"] = score
 
         if samples and index in shown_items(val_set, cfg.data):
             spectrograms = {}
-            for name, audio in waves.items():
+            for name, audio in ({"original": wave} | recons).items():
                 path = samples / f"{index}-{name}.wav"
                 media.write_audio(path, [audio[0].cpu().numpy()], sample_rate, cfg.model.channels)
                 spectrograms[name] = log_power(mel_power(audio, sample_rate))[0, 0].cpu().numpy()
             plot_spectrograms(spectrograms, samples / f"{index}.png")
+    if not cfg.model.codebooks:
+        return validation_means(scores)
     dist.all_reduce(used, dist.ReduceOp.MAX)
     return validation_means(scores) | {"val/codebook_usage": used.mean().item()}
 

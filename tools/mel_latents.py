@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("export", type=Path, help=MODEL_HELP)
     parser.add_argument("source", type=Path, metavar="IN")
     parser.add_argument("target", type=Path, metavar="OUT")
-    parser.add_argument("--vocoder", help="a HiFi-GAN's name or folder, in place of the run's")
+    parser.add_argument("--vocoder", help="a vocoder's export or a HiFi-GAN, in place of the run's")
     args = parser.parse_args()
     check_apart(args.source, args.target)
 

@@ -7,6 +7,8 @@ import torch
 
 from ..errors import BadFile, require
 from ..models.saved import SavedModel, read_saved
+from ..schemas.autoencoder import VocoderConfig
+from ..schemas.codec import CodecConfig
 
 
 def load(path: Path | str, device: torch.device | str = "cpu", **options: Any) -> Any:
@@ -30,7 +32,11 @@ def _open(saved: SavedModel, device: torch.device, options: dict[str, Any]) -> A
         return Scorer(saved, device, **options)
     if saved.kind == "codec":
         from .codec import AudioCodec
+        from .vocoder import Vocoder
 
+        cfg = saved.cfg(CodecConfig, "codec").model
+        if cfg.architecture == "vocoder":
+            return Vocoder(VocoderConfig(str(saved.source)), cfg.mel_settings, device, **options)
         return AudioCodec(saved, device, **options)
     if saved.kind == "autoencoder":
         from .autoencoder import Autoencoder

@@ -23,8 +23,8 @@ from ..models.autoencoder.formats import (
     scaling_factor,
 )
 from ..models.autoencoder.model import MelAutoencoder
-from ..models.autoencoder.vocoder import Vocoder
 from ..models.saved import SavedModel, keep_if_in_a_run, read_saved
+from .vocoder import Vocoder
 
 SILENCE_STEPS = 16  # the middle one is far from the edges
 SILENCE_TOLERANCE = 0.1  # standard deviations; latents may have been rounded, or generated
@@ -55,7 +55,7 @@ def _by_value(values: list[int]) -> dict[int, list[int]]:
 
 class Autoencoder:
     def __init__(self, saved: SavedModel, device: torch.device, vocoder: str | None = None) -> None:
-        """`vocoder` names a HiFi-GAN to use in place of the run's."""
+        """`vocoder` names one to use in place of the run's."""
         self.device = device
         self.model = load_autoencoder(saved, device)
         self.saved = _with_scale(saved, self.model)
@@ -107,8 +107,7 @@ class Autoencoder:
 
     def decode(self, latents: Tensor) -> Tensor:
         """[B, C, height, steps] to audio [B, 1, samples], through the vocoder."""
-        waves = [torch.cat(list(self.vocoder([mel])), -1) for mel in self.decode_mel(latents)]
-        return torch.stack(waves)
+        return self.vocoder.decode(self.decode_mel(latents))
 
     def decode_mel(self, latents: Tensor) -> Tensor:
         """[B, C, height, steps] to log mels [B, bands, frames]."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..errors import require
+from ..errors import BadFile, require
 from ..models.codec.formats import as_exported, fingerprint, load_codec
 from ..models.saved import SavedModel, keep_if_in_a_run
 
@@ -17,6 +17,8 @@ class AudioCodec:
         self.device = device
         self.model = load_codec(saved, device)
         self.cfg = self.model.cfg
+        if not self.cfg.codebooks:
+            raise BadFile(saved.source, "holds a vocoder, which has no codes; this needs a codec")
         self.sample_rate = self.cfg.sample_rate
         self.channels = self.cfg.channels
 

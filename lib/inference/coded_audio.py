@@ -75,7 +75,7 @@ def encode_file(codec: AudioCodec, source: Path, target: Path, kbps: float | Non
             yield np.zeros((info.channels, 100), np.float32)
 
     pieces = media.resample(counted(), info.channels, info.rate, cfg.sample_rate)
-    waves = (torch.from_numpy(piece[rows]) for piece in pieces)
+    waves = in_blocks((torch.from_numpy(piece[rows]) for piece in pieces), BLOCK_FRAMES * cfg.hop)
     codec.keep()
     with atomic_file(target) as temporary, open(temporary, "w+b") as file:
         file.seek(LAYOUT.size)

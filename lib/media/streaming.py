@@ -47,3 +47,31 @@ def apply_in_chunks(
         first = 0 if before is None else int(context * stretch)
         yield output[..., first : first + math.ceil(block.shape[-1] * stretch)]
         before = block[..., -context:]
+
+
+def apply_causally(
+    function: Callable[[Tensor], Tensor],
+    pieces: Iterable[Tensor],
+    size: int,
+    context: int,
+    stretch: Fraction,
+    ahead: int = 0,
+    least: int = 0,
+) -> Iterator[Tensor]:
+    """As `apply_in_chunks`, but each output comes as soon as the pieces have brought its input.
+
+    `function` looks `context` back and `ahead` forward. It gets no fewer than `least` steps, unless
+    the whole signal is shorter.
+    """
+    held = None
+    done = 0  # of `held`, the context whose output has gone
+    for part in (part for piece in pieces for part in piece.split(size, -1)):
+        held = part if held is None else torch.cat([held, part], -1)
+        whole = held.shape[-1] - held.shape[-1] % stretch.denominator
+        ready = whole - ahead
+        if ready > done and whole >= least:
+            yield function(held[..., :whole])[..., int(done * stretch) : int(ready * stretch)]
+            done = min(ready, context)
+            held = held[..., ready - done :]
+    if held is not None and held.shape[-1] > done:
+        yield function(held)[..., int(done * stretch) :]

@@ -114,6 +114,12 @@ def _version_1_header(path: Path, experiment: dict[str, Any]) -> dict[str, Any]:
     return header
 
 
+def is_ours(source: Path | str) -> bool:
+    """Whether it is a file, a run or an export, and not another program's folder or a hub name."""
+    path = Path(source)
+    return path.is_file() or any((path / name).exists() for name in (EXPORT_CONFIG, "config.yaml"))
+
+
 def read_saved(source: Path | str) -> SavedModel:
     """A checkpoint gives its EMA if it has one. A run gives its export, or else its checkpoint."""
     path = Path(source)

@@ -1,11 +1,33 @@
-"""The data keys that both audio scripts have. See docs/audio-tools.md."""
+"""The keys that both audio scripts have. See docs/audio-tools.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import NOT_NEGATIVE, Natural, Rule, Share
+from ..config import BOUND, NOT_NEGATIVE, Count, Natural, Positive, Rule, Share, Weight
 from ..errors import require
 from .common import DataConfig
+
+
+@dataclass
+class MelBands:
+    n_fft: Annotated[Count, BOUND] = 1024
+    hop: Annotated[Count, BOUND] = 256
+    bands: Annotated[Count, BOUND] = 80
+    low: Annotated[Weight, BOUND] = 0.0
+    high: Annotated[Positive, BOUND] = 8000.0
+    floor: Annotated[Positive, BOUND] = 1e-5
+
+
+@dataclass
+class MelConfig(MelBands):
+    sample_rate: Annotated[Count, BOUND] = 16000
+
+    def check(self, key: str) -> None:
+        require(2 * self.hop <= self.n_fft, f"{key}.hop must be at most half of {key}.n_fft")
+        require(
+            self.low < self.high <= self.sample_rate / 2,
+            f"{key}.high must be above {key}.low, and at most half of the sample rate",
+        )
 
 
 @dataclass

@@ -5,21 +5,10 @@ from typing import Annotated
 
 from ..config import BOUND, FREE, POSITIVE, Count, Positive, Weight
 from ..errors import require
-from .audio import AudioDataConfig
+from .audio import AudioDataConfig, MelConfig
 from .common import Config, PatchDiscriminatorConfig
 
 PATCH_REACH = 24  # the least that the discriminator's convolutions can reduce
-
-
-@dataclass
-class MelConfig:
-    sample_rate: Annotated[Count, BOUND] = 16000
-    n_fft: Annotated[Count, BOUND] = 1024
-    hop: Annotated[Count, BOUND] = 256
-    bands: Annotated[Count, BOUND] = 80
-    low: Annotated[Weight, BOUND] = 0.0
-    high: Annotated[Positive, BOUND] = 8000.0
-    floor: Annotated[Positive, BOUND] = 1e-5
 
 
 @dataclass
@@ -50,7 +39,7 @@ class AutoencoderLossConfig:
 
 @dataclass
 class VocoderConfig:
-    """A HiFi-GAN in the transformers format, and the mels that it was trained on."""
+    """A vocoder of train_codec.py; or a transformers HiFi-GAN, and the mels that it knows."""
 
     name: Annotated[str, FREE] = ""  # empty: Griffin-Lim
     low: Annotated[Weight, FREE] = 80.0
@@ -74,11 +63,7 @@ class AutoencoderConfig(Config):
         mel = self.mel
         model = self.model
         frames = self.data.crop_frames
-        require(2 * mel.hop <= mel.n_fft, "mel.hop must be at most half of mel.n_fft")
-        require(
-            mel.low < mel.high <= mel.sample_rate / 2,
-            "mel.high must be above mel.low, and at most half of mel.sample_rate",
-        )
+        mel.check("mel")
         require(model.widths, "model.widths is empty")
         require(
             all(width % model.norm_groups == 0 for width in model.widths),

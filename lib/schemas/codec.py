@@ -1,12 +1,12 @@
 """The config of train_codec.py. See docs/codec.md."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
 from ..config import BOUND, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
 from ..errors import require
-from .audio import AudioDataConfig
+from .audio import AudioDataConfig, MelBands, MelConfig
 from .common import Config, DiscriminatorConfig, OptimizerConfig
 
 MAX_RATE = 384_000
@@ -15,7 +15,21 @@ BITS = Rule(lambda size: size in [2**bits for bits in range(1, 17)], "a power of
 
 
 @dataclass
+class SpectralConfig:
+    hop: Annotated[Count, BOUND] = 480  # a vocoder takes model.mel.hop
+    width: Count = 384
+    encoder_blocks: Natural = 4
+    decoder_blocks: Natural = 6
+    rounds: Annotated[Count, BOUND] = 2  # of Griffin-Lim
+    # Counted from 1. The other codebooks code the waveform.
+    envelope_codebooks: Annotated[list[int], POSITIVE, BOUND] = field(
+        default_factory=lambda: [1, 2, 4, 5, 6, 12, 15, 18, 21, 24]
+    )
+
+
+@dataclass
 class CodecModelConfig:
+    architecture: Annotated[str, one_of("seanet", "spectral", "vocoder"), BOUND] = "seanet"
     sample_rate: Annotated[int, Rule(lambda n: 1000 <= n <= MAX_RATE, "1000 to 384000"), BOUND] = (
         24000
     )
@@ -32,10 +46,28 @@ class CodecModelConfig:
     bandwidths: Annotated[list[float], POSITIVE] = field(  # kbit/s; the last sets the codebooks
         default_factory=lambda: [1.5, 3.0, 6.0, 12.0, 24.0]
     )
+    spectral: SpectralConfig = field(default_factory=SpectralConfig)
+    mel: MelBands = field(default_factory=MelBands)  # a vocoder's input
 
     @property
     def hop(self) -> int:
-        return math.prod(self.strides)
+        if self.architecture == "seanet":
+            return math.prod(self.strides)
+        return self.mel.hop if self.architecture == "vocoder" else self.spectral.hop
+
+    @property
+    def mel_settings(self) -> MelConfig:
+        return MelConfig(sample_rate=self.sample_rate, **asdict(self.mel))
+
+    @property
+    def coefficients(self) -> int:
+        """Of the MDCT, for each channel of a spectral model."""
+        return 0 if self.architecture == "vocoder" else self.dimension // self.channels
+
+    @property
+    def bands(self) -> int:
+        """Of a spectral model's envelope. A vocoder's are nearly as fine as its bins."""
+        return self.hop * 3 // 4 if self.architecture == "vocoder" else self.coefficients * 2 // 3
 
     @property
     def bits(self) -> int:
@@ -48,10 +80,36 @@ class CodecModelConfig:
 
     @property
     def codebooks(self) -> int:
-        return self.codebooks_at(self.bandwidths[-1])
+        return 0 if self.architecture == "vocoder" else self.codebooks_at(self.bandwidths[-1])
 
     def codebooks_at(self, kbps: float) -> int:
         return int(1000 * kbps // self.codebook_rate)
+
+    def check(self) -> None:
+        if self.architecture == "vocoder":
+            self.mel_settings.check("model.mel")
+            require(self.channels == 1, "a vocoder needs model.channels=1")
+            require(not self.causal, "a vocoder needs model.causal=false, as mels look ahead")
+            require(self.mel.hop >= 4, "model.mel.hop must be 4 or more")
+            return
+        require(self.strides, "model.strides is empty")
+        require(self.filters > 1, "model.filters must be 2 or more")
+        require(
+            self.bandwidths
+            and self.bandwidths == sorted(set(self.bandwidths))
+            and self.codebooks_at(self.bandwidths[0]) >= 1
+            and self.codebooks < 256,
+            f"model.bandwidths must rise, within 1 to 255 codebooks of {self.codebook_rate} bit/s",
+        )
+        if self.architecture == "spectral":
+            require(
+                self.dimension % self.channels == 0 and 4 <= self.coefficients <= self.hop,
+                "model.dimension / model.channels must be whole, and from 4 to model.spectral.hop",
+            )
+            require(
+                1 in self.spectral.envelope_codebooks,
+                "model.spectral.envelope_codebooks must include 1: every bitrate needs one",
+            )
 
 
 @dataclass
@@ -84,6 +142,8 @@ class CodecLossConfig:
     msspec: Weight = 2.0
     mrstft: Weight = 0.0
     si_snr: Weight = 0.0
+    snr: Weight = 0.0
+    spectrum: Weight = 0.0
     adv: Weight = 4.0
     feat: Weight = 4.0
 
@@ -126,25 +186,17 @@ class CodecConfig(Config):
     def check(self) -> None:
         super().check()
         self.data.check()
-        model = self.model
-        loss = self.loss
         self.discriminator.optimizer.check("discriminator.optimizer")
         require(self.discriminator.kinds, "discriminator.kinds is empty")
         require(self.discriminator.n_ffts, "discriminator.n_ffts is empty")
-        require(model.strides, "model.strides is empty")
-        require(model.filters > 1, "model.filters must be 2 or more")
-        require(
-            model.bandwidths
-            and model.bandwidths == sorted(set(model.bandwidths))
-            and model.codebooks_at(model.bandwidths[0]) >= 1
-            and model.codebooks < 256,
-            f"model.bandwidths must rise, within 1 to 255 codebooks of {model.codebook_rate} bit/s",
-        )
+        self.model.check()
         require(
             self.segment_samples >= MIN_SAMPLES,
             f"data.segment_seconds must give {MIN_SAMPLES} samples or more",
         )
         require(
-            loss.l1 + loss.l2 + loss.mel + loss.msspec + loss.mrstft + loss.si_snr > 0,
-            "one of loss.l1, l2, mel, msspec, mrstft and si_snr must be above 0",
+            any(
+                weight for name, weight in asdict(self.loss).items() if name not in ("adv", "feat")
+            ),
+            "one of loss.l1, l2, mel, msspec, mrstft, si_snr, snr and spectrum must be above 0",
         )

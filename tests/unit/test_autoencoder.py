@@ -9,8 +9,8 @@ from lib import media
 from lib.datasets import autoencoder as mels
 from lib.datasets.autoencoder import TrainCrops, batch_mels, stream_mel
 from lib.errors import BadFile, UserError
+from lib.inference import vocoder
 from lib.media.spectral import log_mel
-from lib.models.autoencoder import vocoder
 from lib.models.autoencoder.losses import masked_mean
 from lib.schemas.autoencoder import AutoencoderConfig, MelConfig, VocoderConfig
 from tools.demo.sounds import tune

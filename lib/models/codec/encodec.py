@@ -1,5 +1,6 @@
 """EnCodec's convolutional encoder and decoder. Parameter names are those of transformers."""
 
+import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import cast
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...media.streaming import apply_in_chunks
+from ...media.streaming import apply_causally, apply_in_chunks
 from ...schemas.codec import CodecModelConfig
 from .weight_norm import weight_norm
 
@@ -113,6 +114,8 @@ class SEANet(nn.Module):
         self.compiled: tuple[nn.Module, nn.Module] | None = None
         self.middle = len(before)
         self.hops = hops  # steps a frame, in and out
+        self.causal = cfg.causal
+        self.mirrors = cfg.pad_mode == "reflect"
 
     @property
     def convolutions(self) -> tuple[nn.Module, nn.Module]:
@@ -125,21 +128,44 @@ class SEANet(nn.Module):
         for part in self.compiled:
             part.compile(dynamic=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        if lengths is not None:
+            return self._encode_padded(x, lengths)
         before, after = self.convolutions
         return after(self.layers[self.middle](before(x)))
+
+    def _encode_padded(self, x: Tensor, lengths: Tensor) -> Tensor:
+        if self.mirrors:  # each item's own end has to be mirrored
+            frames = -(-x.shape[-1] // self.hops[0])
+            alone = [self(item[None, :, :length]) for item, length in zip(x, lengths, strict=True)]
+            return torch.cat([F.pad(latent, (0, frames - latent.shape[-1])) for latent in alone])
+        for layer in self.layers:
+            x = layer(x * (torch.arange(x.shape[-1], device=x.device) < lengths[:, None, None]))
+            lengths = -(-lengths // getattr(layer, "stride", 1))
+        return x
+
+    def _stream_part(
+        self, part: nn.Module, pieces: Iterable[Tensor], hop_in: int, hop_out: int
+    ) -> Iterator[Tensor]:
+        step = Fraction(1, hop_in)  # of a layer's input, in frames
+        reach = Fraction(0)
+        for layer in part.modules():
+            if isinstance(layer, Conv | TransposedConv):
+                reach += (layer.span - 1) * step
+                step *= layer.stride if isinstance(layer, Conv) else Fraction(1, layer.stride)
+        context = (math.ceil(reach) + 1) * hop_in
+        sizes = BLOCK_FRAMES * hop_in, context, Fraction(hop_out, hop_in)
+        if self.causal:  # a mirrored start needs what follows it
+            return apply_causally(part, pieces, *sizes, least=context if self.mirrors else 0)
+        return apply_in_chunks(part, pieces, *sizes)
 
     def stream(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """The same output as `forward` gives for the pieces joined, in bounded memory."""
         before, after = self.convolutions
         hop_in, hop_out = self.hops
-        # No layer's step is longer than a frame, so this many frames cover the receptive field.
-        reach = sum(getattr(layer, "span", 0) for layer in self.modules())
-        frames = apply_in_chunks(
-            before, pieces, BLOCK_FRAMES * hop_in, reach * hop_in, Fraction(1, hop_in)
-        )
+        frames = self._stream_part(before, pieces, hop_in, 1)
         frames = cast(Recurrent, self.layers[self.middle]).stream(frames)
-        return apply_in_chunks(after, frames, BLOCK_FRAMES, reach, Fraction(hop_out))
+        return self._stream_part(after, frames, 1, hop_out)
 
 
 def _residuals(cfg: CodecModelConfig, width: int) -> list[nn.Module]:

@@ -76,12 +76,21 @@ def _probe_wave(cfg: CodecModelConfig, generator: torch.Generator) -> Tensor:
 
 
 def _probed(model: Codec, generator: torch.Generator) -> list[Tensor]:
-    """Near ties between codes differ by device, but the distance to the nearest does not."""
     wave = _probe_wave(model.cfg, generator).to(model.device)
     latent = model.encoder(wave)
+    if model.cfg.architecture != "seanet":  # Griffin-Lim magnifies rounding in the samples
+        blocks = model(wave, None)[0].unflatten(-1, (4, -1))
+        return [latent, blocks.norm(dim=-1), *_probed_quantizer(model, wave, latent)]
+    return [latent, model(wave, None)[0], *_probed_quantizer(model, wave, latent)]
+
+
+def _probed_quantizer(model: Codec, wave: Tensor, latent: Tensor) -> list[Tensor]:
+    """Near ties between codes differ by device, but the distance to the nearest does not."""
+    if not model.cfg.codebooks:
+        return []
     nearest = model.quantizer.decode(model.quantizer.encode(latent)[:, :1])
     _, commitment = model(wave, torch.ones(1, dtype=torch.long, device=model.device))
-    return [latent, model(wave, None)[0], (latent - nearest).norm(dim=1), commitment]
+    return [(latent - nearest).norm(dim=1), commitment]
 
 
 def describe_codec(cfg: CodecConfig, model: Codec) -> SavedModel:
@@ -99,8 +108,10 @@ def fingerprint(saved: SavedModel) -> bytes:
 
 
 def as_exported(saved: SavedModel) -> SavedModel:
-    """As transformers.EncodecModel stores it."""
+    """A SEANet as transformers.EncodecModel stores it; any other model as it is."""
     cfg = saved.cfg(CodecConfig, "codec").model
+    if cfg.architecture != "seanet":
+        return saved
     weights = dict(_as_trained(saved).weights)
     stages = zip(weights.pop("quantizer.codebooks"), weights.pop("quantizer.usage"), strict=True)
     del weights["quantizer.started"]
@@ -152,11 +163,11 @@ def _transformers_agrees(saved: SavedModel, device: torch.device) -> bool:
 
 
 def export_codec(folder: Path, saved: SavedModel, device: torch.device) -> None:
-    """A folder that transformers.EncodecModel opens."""
+    """transformers.EncodecModel opens the folder of a SEANet."""
     exported = as_exported(saved)
     if not reproduces(folder, load_codec, exported, device):
         return
-    if not _transformers_agrees(exported, device):
+    if exported.files and not _transformers_agrees(exported, device):
         print0(f"transformers would give other audio than this model, so {folder} is not for it")
         exported.files = {}
     if (old := finished_export(folder)) and old.kind == "codec":
@@ -240,6 +251,10 @@ def init_codec(model: Codec, cfg: CodecConfig) -> None:
     saved = _as_trained(read_codec(cfg.ckpt.init_from))
     theirs = saved.cfg(CodecConfig, "codec").model
     require(
+        theirs.architecture == cfg.model.architecture,
+        f"{saved.source} has model.architecture={theirs.architecture}; use its own config",
+    )
+    require(
         theirs.codebooks >= cfg.model.codebooks or cfg.ckpt.init_may_differ,
         f"{saved.source} has {theirs.codebooks} codebooks, too few for model.bandwidths. "
         f"Add model.bandwidths={str(theirs.bandwidths).replace(' ', '')}",
@@ -248,5 +263,7 @@ def init_codec(model: Codec, cfg: CodecConfig) -> None:
     for name in ("quantizer.codebooks", "quantizer.usage"):
         weights[name] = weights[name][: cfg.model.codebooks]  # lower bitrates are the first ones
     init_weights(model, saved.replace(weights=weights), cfg)
-    if not model.quantizer.codebooks.any():  # they were among what may differ
+    if (
+        cfg.model.codebooks and not model.quantizer.codebooks.any()
+    ):  # they were among what may differ
         model.quantizer.started.fill_(False)

@@ -1,5 +1,6 @@
 """Distances between waveforms [B, channels, samples]. Each is a mean of one value an item."""
 
+import math
 from collections.abc import Callable, Collection
 
 import torch
@@ -7,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...media.spectral import mel_filters, normalised_stft, stft
+from ...schemas.codec import MIN_SAMPLES
 
-NAMES = ("l1", "l2", "mel", "msspec", "mrstft", "si_snr")
+NAMES = ("l1", "l2", "mel", "msspec", "mrstft", "si_snr", "snr", "spectrum")
 MEL_FFTS = (64, 128, 256, 512, 1024)
 STFT_SIZES = ((512, 50), (1024, 120), (2048, 240))  # FFT, hop
+QUIETEST_RMS = 1e-3  # a loss relative to an item's level takes this for less
 STANDARD_RMS = 0.1  # -20 dBFS
 
 
@@ -76,6 +79,36 @@ def _multi_resolution_stft(recon: Tensor, original: Tensor) -> Tensor:
     return torch.stack(terms).mean()
 
 
+def _relative(recon: Tensor, original: Tensor) -> tuple[Tensor, Tensor]:
+    """Both divided by each original's level."""
+    rms = (original.square().mean((1, 2), keepdim=True) + QUIETEST_RMS**2).sqrt()
+    return recon / rms, original / rms
+
+
+def _noise_to_signal(recon: Tensor, original: Tensor) -> Tensor:
+    """In dB. It levels off at -15, so that the easy items do not take the gradient."""
+    recon, original = _relative(recon, original)
+    return 10 * ((recon - original).square().mean((1, 2)) + 0.03).log10().mean()
+
+
+def _spectrum(recon: Tensor, original: Tensor, sample_rate: int) -> Tensor:
+    """Three distances on one spectrogram, whose window is about 30 ms."""
+    n_fft = min(2 ** round(math.log2(0.03 * sample_rate)), MIN_SAMPLES)
+    a, b = (  # [B, channels, frames, bins]
+        _power(stft(wave, n_fft, n_fft // 3).mT) / (3 * n_fft / 8)
+        for wave in _relative(recon, original)
+    )
+    bands = _filters(sample_rate, n_fft, a.device).T
+    log_mel = F.l1_loss((a @ bands + 3e-4).log(), (b @ bands + 3e-4).log())
+    harmonics = F.mse_loss((a + 1e-6).sqrt().sqrt(), (b + 1e-6).sqrt().sqrt())
+    # How a broad band rises and falls carries the words, however quiet that band is.
+    broad = mel_filters(sample_rate, n_fft, 20, 64, sample_rate / 2, "htk", a.device).T
+    ours, theirs = ((power @ broad + 1e-3).sqrt() for power in (a, b))
+    errors = (ours - theirs).square().mean(-2) / theirs.square().mean(-2)
+    envelopes = (errors + 1e-4).sqrt().mean()
+    return log_mel / 8 + 1.5 * harmonics + envelopes
+
+
 def multi_scale_mel(recon: Tensor, original: Tensor, filter_banks: list[Tensor]) -> Tensor:
     terms = []
     for filters in filter_banks:
@@ -107,4 +140,8 @@ def audio_losses(
         losses["mrstft"] = _multi_resolution_stft(recon, original)
     if "si_snr" in names:
         losses["si_snr"] = -si_snr(recon, original)
+    if "snr" in names:
+        losses["snr"] = _noise_to_signal(recon, original)
+    if "spectrum" in names:
+        losses["spectrum"] = _spectrum(recon, original, sample_rate)
     return losses

@@ -1,24 +1,56 @@
 """The codec: encoder, quantizer and decoder."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from ...distributed import eager_mode
+from ...media.spectral import log_mel
 from ...schemas.codec import CodecModelConfig
 from .encodec import build_decoder, build_encoder
 from .quantizer import ResidualQuantizer
+from .spectral import SpectralDecoder, SpectralEncoder
+
+
+class MelEncoder(nn.Module):
+    """What a vocoder learns to undo: [B, 1, samples] to [B, bands, frames]."""
+
+    def __init__(self, cfg: CodecModelConfig) -> None:
+        super().__init__()
+        self.mel = cfg.mel_settings
+
+    def forward(self, wave: Tensor) -> Tensor:
+        with torch.autocast(wave.device.type, enabled=False):
+            return log_mel(wave[:, 0], self.mel)
+
+    def compile_convolutions(self) -> None:
+        """It has none."""
 
 
 class Codec(nn.Module):
+    """A vocoder is one with log mels for a latent, and no codebooks."""
+
+    encoder: Any
+    decoder: Any
+
     def __init__(self, cfg: CodecModelConfig) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = build_encoder(cfg)
-        self.decoder = build_decoder(cfg)
-        self.quantizer = ResidualQuantizer(cfg.codebooks, cfg.codebook_size, cfg.dimension)
+        if cfg.architecture == "seanet":
+            self.encoder = build_encoder(cfg)
+            self.decoder = build_decoder(cfg)
+            first_group = None
+        else:
+            self.encoder = (
+                MelEncoder(cfg) if cfg.architecture == "vocoder" else SpectralEncoder(cfg)
+            )
+            self.decoder = SpectralDecoder(cfg)
+            first_group = cfg.spectral.envelope_codebooks
+        sizes = cfg.codebooks, cfg.codebook_size, cfg.dimension
+        self.quantizer = ResidualQuantizer(*sizes, first_group)
 
     @property
     def device(self) -> torch.device:
@@ -34,6 +66,25 @@ class Codec(nn.Module):
         if codebooks is not None:
             latent, commitment = self.quantizer(latent, codebooks)
         return self.decoder(latent)[..., : wave.shape[-1]].float(), commitment
+
+    @torch.no_grad()
+    def encode(self, wave: Tensor, codebooks: int, lengths: Tensor | None = None) -> Tensor:
+        """Codes [B, codebooks, frames]. Zeros after an item's length [B] do not affect it."""
+        return self.quantizer.encode(self.encoder(wave, lengths), codebooks)
+
+    @torch.no_grad()
+    def reconstructions(self, wave: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The wave at each bitrate, by a metric's suffix; and the codes used, [codebooks, size]."""
+        latent = self.encoder(wave)
+        used = torch.zeros_like(self.quantizer.usage)
+        if not self.cfg.codebooks:
+            return {"vocoded": self.decoder(latent)[..., : wave.shape[-1]]}, used
+        codes = self.quantizer.encode(latent)
+        waves = {}
+        for kbps in self.cfg.bandwidths:
+            latent = self.quantizer.decode(codes[:, : self.cfg.codebooks_at(kbps)])
+            waves[f"{kbps:g}kbps"] = self.decoder(latent)[..., : wave.shape[-1]]
+        return waves, used.scatter_(1, codes[0], 1)
 
     @torch.no_grad()
     def encode_stream(self, pieces: Iterable[Tensor], codebooks: int) -> Iterator[Tensor]:

@@ -1,5 +1,7 @@
 """Residual vector quantization, with codebooks that follow running means and not gradients."""
 
+from collections.abc import Collection
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,7 +15,10 @@ KMEANS_ROUNDS = 10
 
 def nearest(vectors: Tensor, codebook: Tensor, squared_norms: Tensor | None = None) -> Tensor:
     squared_norms = codebook.square().sum(1) if squared_norms is None else squared_norms
-    return torch.addmm(squared_norms, vectors, codebook.T, alpha=-2).argmin(1)
+    distances = torch.addmm(squared_norms, vectors, codebook.T, alpha=-2)
+    if distances.is_cpu and not torch.compiler.is_compiling():  # torch's argmin is not vectorised
+        return torch.from_numpy(distances.detach().numpy().argmin(1))
+    return distances.argmin(1)
 
 
 def _totals(vectors: Tensor, codes: Tensor, size: int) -> Tensor:
@@ -23,32 +28,47 @@ def _totals(vectors: Tensor, codes: Tensor, size: int) -> Tensor:
 
 
 class ResidualQuantizer(nn.Module):
+    """The latent is one or two groups of `dimension`. A stage refines one of them."""
+
     codebooks: Tensor  # [stages, size, dimension]
     usage: Tensor  # [stages, size]; a running share of the vectors, scaled so that its mean is 1
     started: Tensor  # whether the codebooks have learned anything
     seen: Tensor  # this step's totals on this rank
+    membership: Tensor  # [stages, groups], one-hot
 
-    def __init__(self, stages: int, size: int, dimension: int) -> None:
+    def __init__(
+        self, stages: int, size: int, dimension: int, first_group: Collection[int] | None = None
+    ) -> None:
+        """With `first_group`, there are two: those stages, counted from 1, and the others."""
         super().__init__()
+        self.groups = 1 if first_group is None else 2
+        self.stage_groups = [
+            int(first_group is not None and stage + 1 not in first_group) for stage in range(stages)
+        ]
+        membership = torch.eye(self.groups)[self.stage_groups]
+        self.register_buffer("membership", membership, persistent=False)
         self.register_buffer("codebooks", torch.zeros(stages, size, dimension))
         self.register_buffer("usage", torch.ones(stages, size))
-        self.register_buffer("started", torch.tensor(False))
+        self.register_buffer("started", torch.tensor(stages == 0))
         self.register_buffer("seen", torch.zeros(stages, size, dimension + 1), persistent=False)
 
     @torch.no_grad()
     def encode(self, latent: Tensor, stages: int | None = None, learn: bool = False) -> Tensor:
-        """[B, dimension, frames] to codes [B, stages, frames]."""
-        residual = rearrange(latent.float(), "b d t -> (b t) d")
+        """[B, groups x dimension, frames] to codes [B, stages, frames]."""
+        left = list(rearrange(latent.float(), "b (g d) t -> g (b t) d", g=self.groups))
         codebooks = self.codebooks[:stages]
+        squared_norms = codebooks.norm(dim=2).square()
         residuals = []
         codes = []
         # Stages go one after another, in small kernels, so all else stays out of this loop.
         with torch.autocast(latent.device.type, enabled=False):
-            for codebook, squared_norms in zip(codebooks, codebooks.square().sum(2), strict=True):
-                codes.append(nearest(residual, codebook, squared_norms))
+            for group, codebook, norms in zip(
+                self.stage_groups, codebooks, squared_norms, strict=False
+            ):
+                codes.append(nearest(left[group], codebook, norms))
                 if learn:
-                    residuals.append(residual)
-                residual = residual - codebook[codes[-1]]
+                    residuals.append(left[group])
+                left[group] = left[group] - codebook[codes[-1]]
         stacked = torch.stack(codes)  # [stages, B x frames]
         if learn:
             self._note(torch.cat(residuals), stacked)
@@ -57,34 +77,36 @@ class ResidualQuantizer(nn.Module):
     def _note(self, residuals: Tensor, codes: Tensor) -> None:
         seen = self.seen[: len(codes)].flatten(0, 1)
         firsts = torch.arange(0, len(seen), self.seen.shape[1], device=codes.device)
-        seen += _totals(residuals, (firsts[:, None] + codes).flatten(), len(seen))
+        seen.index_add_(0, (firsts[:, None] + codes).flatten(), F.pad(residuals, (0, 1), value=1))
 
     def _vectors(self, codes: Tensor) -> Tensor:
+        """[B, stages, groups, frames, dimension], zero outside each stage's group."""
         stages = torch.arange(codes.shape[1], device=codes.device)[:, None]
-        return rearrange(self.codebooks[stages, codes], "b q t d -> b q d t")
+        return (
+            self.codebooks[stages, codes][:, :, None] * self.membership[stages[:, 0], :, None, None]
+        )
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self._vectors(codes).sum(1)
+        return rearrange(self._vectors(codes).sum(1), "b g t d -> b (g d) t")
 
     def forward(self, latent: Tensor, stages: Tensor) -> tuple[Tensor, Tensor]:
         """The latent after each item's number of `stages`, and the commitment loss."""
         latent = latent.float()
-        partial = self._vectors(self.encode(latent, learn=self.training)).cumsum(1)  # [B, Q, D, T]
-        errors = (partial - latent[:, None]).square().mean((2, 3))
+        partial = self._vectors(self.encode(latent, learn=self.training)).cumsum(1)
+        errors = partial - rearrange(latent, "b (g d) t -> b 1 g t d", g=self.groups)
+        errors = (errors.square().mean((3, 4)) * self.membership).sum(2)  # [B, stages]
         used = torch.arange(errors.shape[1], device=stages.device) < stages[:, None]
         quantized = partial[torch.arange(len(stages), device=stages.device), stages - 1]
+        quantized = rearrange(quantized, "b g t d -> b (g d) t")
         return latent + (quantized - latent).detach(), ((errors * used).sum(1) / stages).mean()
 
     @torch.no_grad()
     def update(self, cfg: QuantizerConfig, seed: int, finite: Tensor) -> Tensor:
         """Learns from all ranks' vectors since the last call. Returns how many codes it revived."""
         dist.all_reduce(self.seen)
-        sums = self.seen[..., :-1]
-        counts = self.seen[..., -1]
-        means = sums / counts.clamp(min=1)[..., None]
+        counts = self.seen[..., -1].contiguous()  # [stages, size]
         fresh = (1 - cfg.decay) * counts / counts.mean(1, keepdim=True)
         usage = cfg.decay * self.usage + fresh
-        codebooks = self.codebooks.lerp(means, (fresh / usage.clamp(min=1e-12))[..., None])
 
         # A dead code moves to where a live one's vectors fell this step, drawn by their number.
         # That needs only the summed totals, so every rank and every layout does the same.
@@ -94,24 +116,30 @@ class ResidualQuantizer(nn.Module):
         dead = usage < cfg.dead_below
         donors = donors.gather(1, (dead.cumsum(1) - 1).clamp(min=0))
         revived = dead & (counts.gather(1, donors) > 0)
-        codebooks = means.take_along_dim(donors[..., None], 1).where(revived[..., None], codebooks)
 
-        self.codebooks.copy_(codebooks.where(finite, self.codebooks))
+        rows = torch.arange(counts.numel(), device=counts.device).view_as(counts)
+        rows = rows.gather(1, donors).where(revived, rows).flatten()
+        totals = self.seen.flatten(0, 1).index_select(0, rows).nan_to_num_().view_as(self.seen)
+        means = totals[..., :-1].div_(totals[..., -1:].clamp(min=1))
+        pull = (fresh / usage.clamp(min=1e-12)).masked_fill(revived, 1).where(finite, 0)
+        self.codebooks.lerp_(means, pull[..., None])
         self.usage.copy_(usage.masked_fill(revived, 1).where(finite, self.usage))
         self.started |= finite
         self.seen.zero_()
         return (revived & finite).sum()
 
     @torch.no_grad()
-    def fit(self, residual: Tensor) -> None:
-        """k-means on [vectors, dimension], stage by stage. Every rank takes rank 0's result."""
+    def fit(self, latents: Tensor) -> None:
+        """k-means on [vectors, groups x dimension], by stages. All ranks take rank 0's result."""
         generator = torch.Generator().manual_seed(0)
         size = self.codebooks.shape[1]
-        for codebook in self.codebooks:
+        left = list(latents.chunk(self.groups, 1))
+        for group, codebook in zip(self.stage_groups, self.codebooks, strict=True):
+            residual = left[group]
             codebook.copy_(residual[torch.randperm(len(residual), generator=generator)[:size]])
             for _ in range(KMEANS_ROUNDS):
                 totals = _totals(residual, nearest(residual, codebook), size)
                 counts = totals[:, -1:]
                 codebook.copy_((totals[:, :-1] / counts).where(counts > 0, codebook))
-            residual = residual - codebook[nearest(residual, codebook)]
+            left[group] = residual - codebook[nearest(residual, codebook)]
         dist.broadcast(self.codebooks, 0)

@@ -1,4 +1,4 @@
-"""From log mels back to audio, by Griffin-Lim or a HiFi-GAN."""
+"""From log mels back to audio, by Griffin-Lim, a HiFi-GAN or a vocoder of train_codec.py."""
 
 import dataclasses
 import math
@@ -8,26 +8,45 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...errors import require
-from ...media.spectral import filters_for
-from ...media.streaming import apply_in_chunks
-from ...schemas.autoencoder import MelConfig, VocoderConfig
-from ..pretrained import load_pretrained
+from ..errors import require
+from ..media.spectral import filters_for
+from ..media.streaming import apply_in_chunks
+from ..models.codec.formats import load_codec
+from ..models.pretrained import load_pretrained
+from ..models.saved import SavedModel, is_ours, read_saved
+from ..schemas.autoencoder import MelConfig, VocoderConfig
+from ..schemas.codec import CodecConfig
 
 ROUNDS = 32
 MOMENTUM = 0.99
 BLOCK_FRAMES = 2048
 
 
+def _load_decoder(saved: SavedModel, mel: MelConfig, device: torch.device) -> nn.Module:
+    cfg = saved.cfg(CodecConfig, "codec").model
+    require(
+        cfg.architecture == "vocoder", f"vocoder.name: {saved.source} is a codec, not a vocoder"
+    )
+    theirs = dataclasses.asdict(cfg.mel_settings)
+    needed = [f"mel.{key}={value:g}" for key, value in theirs.items() if value != getattr(mel, key)]
+    require(not needed, f"vocoder.name: {saved.source} needs {' and '.join(needed)}")
+    return load_codec(saved, device).decoder
+
+
 class Vocoder:
     def __init__(self, cfg: VocoderConfig, mel: MelConfig, device: torch.device) -> None:
         self.cfg = cfg
         self.mel = mel
+        self.device = device
+        self.sample_rate = mel.sample_rate
         self.unmix = torch.linalg.pinv(filters_for(mel, device))  # [bins, bands]
         self.hifigan: Any = None
-        if cfg.name:
+        self.decoder: Any = None
+        if cfg.name and is_ours(cfg.name):
+            self.decoder = _load_decoder(read_saved(cfg.name), mel, device)
+        elif cfg.name:
             from transformers import SpeechT5HifiGan
 
             self.hifigan = load_pretrained(SpeechT5HifiGan, cfg.name, "vocoder.name").to(device)
@@ -76,7 +95,19 @@ class Vocoder:
     @torch.no_grad()
     def __call__(self, mels: Iterable[Tensor]) -> Iterator[Tensor]:
         """Pieces [bands, frames] to audio [1, samples]."""
+        if self.decoder:
+            yield from (wave[0] for wave in self.decoder.stream(mel[None] for mel in mels))
+            return
         reach = ROUNDS * math.ceil(self.mel.n_fft / self.mel.hop)
         function = self._hifigan if self.hifigan else self._griffin_lim
         for wave in apply_in_chunks(function, mels, BLOCK_FRAMES, reach, Fraction(self.mel.hop)):
             yield wave[None]
+
+    def decode(self, mels: Tensor) -> Tensor:
+        """Log mels [B, bands, frames] to audio [B, 1, samples]."""
+        mels = torch.as_tensor(mels).to(self.device, torch.float32)
+        require(
+            mels.dim() == 3 and mels.shape[1] == self.mel.bands and mels.numel(),
+            f"mels must be [B, {self.mel.bands}, frames], not {list(mels.shape)}",
+        )
+        return torch.stack([torch.cat(list(self([mel])), -1) for mel in mels])
