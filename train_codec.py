@@ -99,7 +99,7 @@ def main() -> None:
     ema.quantizer = model.quantizer  # the codebooks are running means already
     d_cfg = cfg.discriminator
     discriminator = prepare_model(AudioDiscriminator(d_cfg, cfg.model.channels), cfg.run, device)
-    balancer = Balancer(cfg.balancer.decay, device)
+    balancer = Balancer(cfg.balancer.decay, device, cfg.balancer.relative)
     opt = cfg.optimizer
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True

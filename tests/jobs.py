@@ -47,6 +47,21 @@ TINY = {
 POINTS = """model.kind=points model.width=32 model.heads=2 data.photo_resolution=56
     loss.mask=[1,0.5,200]""".split()
 
+# A name for `Trainer` that does not mean its script's demo config: the script, config and settings.
+VARIANTS = {
+    "residual": (
+        "syncnet",
+        RESIDUAL,
+        "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16",
+    ),
+    "codec": ("codec", ROOT / "tests/seanet_codec.yaml", TINY["codec"]),
+    "spectral": (
+        "codec",
+        ROOT / "configs/codec/demo.yaml",
+        TINY["codec"] + " quantizer.start_step=1 data.val_seconds=2",
+    ),
+}
+
 
 def run(command, check=True, **options):
     options = {"cwd": ROOT, "env": ENV, "timeout": TIMEOUT} | options
@@ -119,10 +134,8 @@ def assert_same_state(a, b, step):
 
 class Trainer:
     def __init__(self, name, root):
-        """`name` is a script's, or "residual" for train_syncnet.py with LatentSync's model."""
-        self.name = "syncnet" if name == "residual" else name
-        self.config = RESIDUAL if name == "residual" else ROOT / f"configs/{name}/demo.yaml"
-        self.tiny = TINY.get(name, "data.batch_size=8 data.windows_per_clip=4 data.span_frames=16")
+        demo = name, ROOT / f"configs/{name}/demo.yaml", TINY.get(name)
+        self.name, self.config, self.tiny = VARIANTS.get(name, demo)
         self.root, self.data = root, root / "data" / "demo" / self.name
         write_demo_data(self.name, self.data, 8)
 

@@ -1,4 +1,4 @@
-# Generated tunes: `make demo MODEL=codec`.
+# EnCodec's architecture, small enough for the generated tunes.
 model:
   sample_rate: 8000
   filters: 8

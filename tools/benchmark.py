@@ -78,7 +78,7 @@ def main() -> None:
         configs = [ROOT / f"configs/{script}/small.yaml"]
         if args.size == "full":
             configs = [config for config in full_size_configs() if config.parent.name == script]
-        for config in configs if args.part == "training" else configs[:1]:
+        for config in configs[:1] if args.part == "tools" else configs:
             print(f"Timing {config.relative_to(ROOT)}", file=sys.stderr)
             with tempfile.TemporaryDirectory() as folder:
                 inputs = Inputs(Path(folder), FILES[args.size])
@@ -87,7 +87,8 @@ def main() -> None:
                 elif args.part == "tools":
                     timed = time_tools(config, inputs, face)
                 else:
-                    timed = compare_with_library(config, Path(folder))
+                    compared = compare_with_library(config, Path(folder))
+                    timed = ({"variant": config.stem} | row for row in compared)
                 for row in timed:
                     rows.append(row)
                     if args.json:

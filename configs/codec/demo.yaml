@@ -1,37 +1,43 @@
 # Generated tunes: `make demo MODEL=codec`.
 model:
+  architecture: spectral
   sample_rate: 8000
-  filters: 8
-  dimension: 16
-  strides: [5, 4, 4]
-  lstm_layers: 1
+  dimension: 48
   codebook_size: 64
   bandwidths: [1.2, 3, 6]
-quantizer:
-  start_step: 100
+  spectral:
+    hop: 160
+    width: 64
+    encoder_blocks: 1
+    decoder_blocks: 2
 loss:
-  l1: 3
-  msspec: 1
-  adv: 0.5
-  feat: 0.5
+  l1: 0
+  msspec: 0
+  spectrum: 16
+  snr: 2
+  adv: 0.1
+  feat: 0.3
+balancer:
+  relative: true
+  commitment: 80
 discriminator:
-  start_step: 700
+  start_step: 400
   warmup_steps: 50
   ramp_steps: 50
   filters: 4
-  n_ffts: [512, 128]
+  n_ffts: [256]
   optimizer:
-    lr: 1.0e-3
+    lr: 2.0e-3
 data:
   train_data_dir: data/demo/codec/train
   val_data_dir: data/demo/codec/val
   train_output_dir: runs/codec-demo
-  segment_seconds: 0.3
+  segment_seconds: 0.5
   batch_size: 4
   num_workers: 0
 optimizer:
-  lr: 2.0e-3
-  beta1: 0.8
+  lr: 3.0e-3
+  beta1: 0.85
   beta2: 0.99
   warmup_steps: 10
   decay_steps: 1000

@@ -11,16 +11,19 @@ model:
     encoder_blocks: 2
     decoder_blocks: 3
 quantizer:
+  decay: 0.995
+  dead_below: 0.25
   dropout: 0.6
 loss:
   l1: 0
   msspec: 0
   spectrum: 16
-  snr: 1
+  snr: 2
   adv: 0.1
   feat: 0.3
 balancer:
-  commitment: 0.03
+  relative: true
+  commitment: 80
 discriminator:
   start_step: 5701
   warmup_steps: 100

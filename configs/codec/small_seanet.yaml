@@ -1,4 +1,4 @@
-# Some minutes of real sound on two CPU ranks. To go on with the discriminator, run it again
+# EnCodec's architecture, to set beside `small`. To go on with the discriminator, run it again
 # with run.max_train_steps=3500.
 model:
   sample_rate: 16000
@@ -28,7 +28,7 @@ discriminator:
 data:
   train_data_dir: data/audio/train
   val_data_dir: data/audio/val
-  train_output_dir: runs/codec-small
+  train_output_dir: runs/codec-small-seanet
   segment_seconds: 0.5
   val_seconds: 60
   batch_size: 4

@@ -151,6 +151,7 @@ class CodecLossConfig:
 @dataclass
 class BalancerConfig:
     decay: Share = 0.999
+    relative: bool = False  # measure gradients in units of each segment's level
     # Outside the shares. AudioCraft's 1 stands against a sum over 8 clips, and ours against a mean.
     commitment: Weight = 0.125
 

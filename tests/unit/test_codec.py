@@ -82,7 +82,7 @@ def test_stock_transformers_gives_the_same_codes_and_audio(tmp_path, settings):
         wave = 0.1 * torch.randn(2, model.cfg.channels, length)
         for kbps in (2, 6):
             theirs = stock(wave, bandwidth=kbps)
-            (codes,) = model.encode_stream([wave], model.cfg.codebooks_at(kbps))
+            codes = torch.cat(list(model.encode_stream([wave], model.cfg.codebooks_at(kbps))), -1)
             assert torch.equal(codes, theirs.audio_codes[0])
             torch.testing.assert_close(
                 next(model.decode_stream([codes]))[..., :length], theirs.audio_values

@@ -58,7 +58,7 @@ def test_a_cut_damaged_or_foreign_file_is_refused_by_name(tmp_path):
     assert not out.exists()
 
 
-def test_coding_reads_only_a_little_ahead():
+def test_causal_coding_does_not_read_ahead():
     taken = []
 
     def endless():
@@ -69,4 +69,4 @@ def test_coding_reads_only_a_little_ahead():
     model = tiny_codec()
     audio = model.decode_stream(model.encode_stream(endless(), 1))
     seconds = sum(next(audio).shape[-1] for _ in range(10)) / 8000
-    assert seconds < len(taken) < seconds + 10
+    assert seconds == len(taken)

@@ -20,7 +20,7 @@ DEMO_GB = 1  # nearly all CUDA's own
 # The loss that shows learning. On a CPU its last tenth is 0.23 to 0.55 of its first.
 LEARNING = {
     "syncnet": "train/loss",
-    "codec": "train/loss_msspec",
+    "codec": "train/loss_spectrum",
     "autoencoder": "train/l1",
     "dit": "train/loss",
     "avatar": "train/mouth",
@@ -30,7 +30,6 @@ MAX_SKIPPED_SHARE = 0.25  # fp16 skips some steps while its scaler settles
 MAX_GRADIENT_ERROR = 0.03  # another CPU's rounding gives the codec 1e-4, and bf16 gives it 0.08
 # These start late in a demo, and must be at work in the steps that are compared.
 SOONER = {
-    "quantizer.start_step": STEPS // 4,
     "discriminator.start_step": STEPS - 20,
     "discriminator.warmup_steps": 5,
     "discriminator.ramp_steps": 10,

@@ -1,4 +1,4 @@
-"""Ours beside a library that a user could pick instead: the same weights, input and process."""
+"""Ours beside a library that a user could pick instead: the same input and process."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,18 +16,24 @@ from lib.models.avatar.losses import LPIPS
 from lib.models.codec.formats import as_exported, describe_codec
 from lib.models.codec.model import Codec
 from lib.schemas.avatar import AvatarConfig
-from lib.schemas.codec import CodecConfig
+from lib.schemas.codec import CodecConfig, CodecModelConfig
 
 REPEATS = 3
 AUDIO_SECONDS = (2, 60)
 IMAGES = 2
+SHARED_SETTINGS = ("sample_rate", "channels", "causal", "bandwidths")
 
 
-def side_by_side(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> dict[str, float]:
+def side_by_side(
+    ours: Callable[[], Tensor], theirs: Callable[[], Tensor], same_weights: bool = True
+) -> dict[str, float]:
     """The best of a few turns each: CPU time on a CPU, and wall time on a GPU."""
     expected = theirs()
     error = (ours() - expected).norm() / expected.norm()
-    require(error < 0.05, f"the two results differ by {error:.0%}, so they did not do equal work")
+    require(
+        error < 0.05 or not same_weights,
+        f"the two results differ by {error:.0%}, so they did not do equal work",
+    )
     clock = time.perf_counter if expected.is_cuda else time.process_time
     times: list[list[float]] = [[], []]
     for _ in range(REPEATS):
@@ -47,9 +53,14 @@ def side_by_side(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> di
 def _codec(cfg: CodecConfig, device: torch.device) -> Iterator[dict[str, Any]]:
     from transformers import EncodecConfig, EncodecModel
 
+    # Any other architecture is set against EnCodec's, at its published size and the same bitrate.
+    same = cfg.model.architecture == "seanet"
+    settings = {key: getattr(cfg.model, key) for key in SHARED_SETTINGS}
     model = Codec(cfg.model).eval()
-    model.quantizer.codebooks.normal_(std=0.1)
-    export = as_exported(describe_codec(cfg, model))
+    seanet = model if same else Codec(CodecModelConfig(**settings))
+    for codec in (model, seanet):
+        codec.quantizer.codebooks.normal_(std=0.1)
+    export = as_exported(describe_codec(CodecConfig(model=seanet.cfg), seanet))
     stock = EncodecModel(EncodecConfig(**export.files["config.json"])).eval()
     stock.load_state_dict(export.weights)
     model.to(device)
@@ -61,7 +72,7 @@ def _codec(cfg: CodecConfig, device: torch.device) -> Iterator[dict[str, Any]]:
             return torch.cat(list(model.decode_stream(codes)), -1)[..., : wave.shape[-1]]
 
         kbps = cfg.model.bandwidths[-1]
-        return side_by_side(ours, lambda: stock(wave, bandwidth=kbps).audio_values)
+        return side_by_side(ours, lambda: stock(wave, bandwidth=kbps).audio_values, same)
 
     for seconds in AUDIO_SECONDS:
         shape = 1, cfg.model.channels, seconds * cfg.model.sample_rate

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...distributed import mean_over_ranks
 from ..gan import gradient_at
+from .losses import item_rms
 
 VERSION_1_NAMES = ("l1", "l2", "mel", "msspec", "mrstft", "si_snr", "adv", "feat")
 
@@ -19,8 +20,10 @@ class Balancer:
     Only a loss's first step has to use the norm of the micro-batch at hand.
     """
 
-    def __init__(self, decay: float, device: torch.device) -> None:
+    def __init__(self, decay: float, device: torch.device, relative: bool = False) -> None:
+        """A `relative` norm is in units of the item's level, so that loudness does not matter."""
         self.names: list[str] = []
+        self.relative = relative
         self.decay = decay
         # Rows: sums of the norms, and of ones. `running` decays; `seen` is of this step alone.
         self.running = torch.zeros(2, 0, device=device)
@@ -59,7 +62,10 @@ class Balancer:
         columns = [self._column(name) for name in names]
         gradients = torch.stack([gradient_at(detached, losses[name], scaler) for name in names])
         gradients *= len(output)  # [losses, B, channels, samples], of each item's own loss
-        norms = mean_over_ranks(gradients.flatten(2).norm(dim=2).mean(1))
+        norms = gradients.flatten(2).norm(dim=2)  # [losses, B]
+        if self.relative:
+            norms = norms * item_rms(detached.detach()).flatten()
+        norms = mean_over_ranks(norms.mean(1))
         seen = [self.seen[:, column] for column in columns]
         torch._foreach_add_(seen, F.pad(norms[:, None], (0, 1), value=1).unbind())
         norm_sums, counts = torch.stack([self.running[:, column] for column in columns], 1)

@@ -79,9 +79,14 @@ def _multi_resolution_stft(recon: Tensor, original: Tensor) -> Tensor:
     return torch.stack(terms).mean()
 
 
+def item_rms(wave: Tensor) -> Tensor:
+    """[B, 1, 1]"""
+    return (wave.square().mean((1, 2), keepdim=True) + QUIETEST_RMS**2).sqrt()
+
+
 def _relative(recon: Tensor, original: Tensor) -> tuple[Tensor, Tensor]:
     """Both divided by each original's level."""
-    rms = (original.square().mean((1, 2), keepdim=True) + QUIETEST_RMS**2).sqrt()
+    rms = item_rms(original)
     return recon / rms, original / rms
 
 

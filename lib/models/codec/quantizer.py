@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from ...schemas.codec import QuantizerConfig
 
 KMEANS_ROUNDS = 10
+# A new code starts this share of the way to a vector. In many dimensions, a code that lies on one
+# vector is far from all others, and would never be chosen again.
+NUDGE = 0.1
 
 
 def nearest(vectors: Tensor, codebook: Tensor, squared_norms: Tensor | None = None) -> Tensor:
@@ -108,25 +111,26 @@ class ResidualQuantizer(nn.Module):
         fresh = (1 - cfg.decay) * counts / counts.mean(1, keepdim=True)
         usage = cfg.decay * self.usage + fresh
 
-        # A dead code moves to where a live one's vectors fell this step, drawn by their number.
+        # A dead code splits a live one, drawn by its number of vectors in this step.
         # That needs only the summed totals, so every rank and every layout does the same.
         noise = torch.empty(counts.shape, pin_memory=counts.is_cuda)
         noise.exponential_(generator=torch.Generator().manual_seed(seed))
         donors = (counts / noise.to(counts.device, non_blocking=True)).argsort(1, descending=True)
         dead = usage < cfg.dead_below
         donors = donors.gather(1, (dead.cumsum(1) - 1).clamp(min=0))
-        revived = dead & (counts.gather(1, donors) > 0)
+        revived = dead & (counts.gather(1, donors) > 0) & finite
 
         rows = torch.arange(counts.numel(), device=counts.device).view_as(counts)
         rows = rows.gather(1, donors).where(revived, rows).flatten()
         totals = self.seen.flatten(0, 1).index_select(0, rows).nan_to_num_().view_as(self.seen)
         means = totals[..., :-1].div_(totals[..., -1:].clamp(min=1))
-        pull = (fresh / usage.clamp(min=1e-12)).masked_fill(revived, 1).where(finite, 0)
-        self.codebooks.lerp_(means, pull[..., None])
+        pull = (fresh / usage.clamp(min=1e-12)).masked_fill(revived, NUDGE).where(finite, 0)
+        starts = self.codebooks.flatten(0, 1).index_select(0, rows).view_as(means)
+        torch.lerp(starts, means, pull[..., None], out=self.codebooks)
         self.usage.copy_(usage.masked_fill(revived, 1).where(finite, self.usage))
         self.started |= finite
         self.seen.zero_()
-        return (revived & finite).sum()
+        return revived.sum()
 
     @torch.no_grad()
     def fit(self, latents: Tensor) -> None:
@@ -136,7 +140,8 @@ class ResidualQuantizer(nn.Module):
         left = list(latents.chunk(self.groups, 1))
         for group, codebook in zip(self.stage_groups, self.codebooks, strict=True):
             residual = left[group]
-            codebook.copy_(residual[torch.randperm(len(residual), generator=generator)[:size]])
+            drawn = residual[torch.randperm(len(residual), generator=generator)[:size]]
+            codebook.copy_(residual.mean(0).lerp(drawn, NUDGE))
             for _ in range(KMEANS_ROUNDS):
                 totals = _totals(residual, nearest(residual, codebook), size)
                 counts = totals[:, -1:]
