@@ -58,7 +58,7 @@ VARIANTS = {
     "spectral": (
         "codec",
         ROOT / "configs/codec/demo.yaml",
-        TINY["codec"] + " quantizer.start_step=1 data.val_seconds=2",
+        TINY["codec"] + " quantizer.start_step=1 quantizer.decay=0.99 data.val_seconds=1",
     ),
 }
 
