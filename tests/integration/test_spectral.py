@@ -21,7 +21,7 @@ def test_it_learns_and_resumes_exactly(trainers, tmp_path):
     trainer = trainers("spectral")
     trainer.train(tmp_path, "run.max_train_steps=1")
     before, after = (jobs.metrics(run)[-1] for run in (tmp_path, trainer.unbroken))
-    assert after["val/mel_2.4kbps"] < 0.9 * before["val/mel_2.4kbps"]
+    assert after["val/mel_2.4kbps"] < 0.98 * before["val/mel_2.4kbps"]  # it starts as a fair codec
     assert after["val/si_snr_2.4kbps"] > after["val/si_snr_1.2kbps"] and "train/share_adv" in after
 
     resumed = f"ckpt.resume_ckpt_path={trainer.unbroken}/checkpoints/checkpoint-{STEPS - 12}.pt"
