@@ -1,17 +1,43 @@
 """`quintet.load` opens a trained model, and `quintet-init` writes an editable copy of Quintet."""
 
 import argparse
-import importlib
+import importlib.abc
+import importlib.util
 import os
 import shutil
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 PACKAGE = Path(__file__).parent
 PROJECT = PACKAGE / "project"  # a wheel's copy of the repository
+ROOT = PROJECT if PROJECT.is_dir() else PACKAGE.parent
+
+
+class _LibAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Makes quintet.lib.x the module lib.x. A second copy would have its own error classes."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if f"{name}.".startswith("quintet.lib.") and _file_of(name.removeprefix("quintet.")):
+            return ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        sys.modules[name] = importlib.import_module(name.removeprefix("quintet."))
+
+
+def _file_of(module: str) -> Path | None:
+    spec = importlib.util.find_spec(module)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
 # The project's lib is then also quintet.lib, which no other project's lib can shadow.
-__path__.append(str(PROJECT if PROJECT.is_dir() else PACKAGE.parent))
+__path__.append(str(ROOT))
+if _file_of("lib") == (ROOT / "lib/__init__.py").resolve():  # as in a clone
+    sys.meta_path.insert(0, _LibAlias())
 
 
 def load(path: Path | str, device: Any = "cpu", **options: Any) -> Any:
