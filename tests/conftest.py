@@ -7,7 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from lib.models.avatar.losses import vgg_features
-from tests.jobs import ROOT, Trainer
+from tests.jobs import ROOT, SpeechTrainer, Trainer
 
 torch.set_num_threads(1)  # pytest runs a process a core
 
@@ -29,7 +29,8 @@ def trainers(tmp_path_factory):
 
     def get(name):
         if name not in made:
-            made[name] = Trainer(name, tmp_path_factory.mktemp(name))
+            kind = SpeechTrainer if name == "speech_to_motion" else Trainer
+            made[name] = kind(name, tmp_path_factory.mktemp(name))
         return made[name]
 
     return get

@@ -29,6 +29,7 @@ CONTEXT.set_forkserver_preload(
         "matplotlib.figure",
         "omegaconf",
         "peft",
+        "scipy.signal",
         "scipy.spatial",
         "torch._dynamo",
         "torch.distributed.fsdp",
@@ -37,6 +38,7 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.dinov2.modeling_dinov2",
         "transformers.models.encodec.modeling_encodec",
         "transformers.models.t5.modeling_t5",
+        "transformers.models.whisper.modeling_whisper",
     ]
 )
 

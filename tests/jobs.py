@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from lib.metrics import read_metrics
 from tests import forked
+from tests.speech_data import write_speech_data
 from tools.demo_data import write_demo_data
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,13 @@ TINY = {
         data.photo_resolution=32 optimizer.lr=1e-2
         discriminator.enabled=true discriminator.filters=2 discriminator.norm=group
         discriminator.start_step=30 discriminator.warmup_steps=2 discriminator.ramp_steps=4""",
+}
+# On top of each experiment's small config.
+EXPERIMENTS = {
+    "speech_to_motion": """model.avatar=data/avatar model.encoder=data/whisper
+        data.train_data_dir=data/train data.val_data_dir=data/val data.num_frames=16
+        model.encoder_blocks=1 model.width=16 model.dropout=0.1
+        optimizer.lr=1e-2 optimizer.warmup_steps=4""",
 }
 
 # On top of the avatar's, for LAM's design.
@@ -136,12 +144,13 @@ class Trainer:
     def __init__(self, name, root):
         demo = name, ROOT / f"configs/{name}/demo.yaml", TINY.get(name)
         self.name, self.config, self.tiny = VARIANTS.get(name, demo)
+        self.script = [ROOT / f"train_{self.name}.py"]
         self.root, self.data = root, root / "data" / "demo" / self.name
         write_demo_data(self.name, self.data, 8)
 
     def arguments(self, folder, *overrides):
         return [
-            ROOT / f"train_{self.name}.py",
+            *self.script,
             f"--config_path={self.config}",
             f"data.train_output_dir={folder}",
             f"run.max_train_steps={STEPS}",
@@ -179,6 +188,17 @@ class Trainer:
         """The folder of a finished two-rank run."""
         self.train(self.root / "unbroken", ranks=2)
         return self.root / "unbroken"
+
+
+class SpeechTrainer(Trainer):
+    def __init__(self, name, root):
+        self.name = name
+        self.script = ["-m", f"experiments.{name}.train"]
+        self.config = ROOT / f"experiments/{name}/small.yaml"
+        self.tiny = EXPERIMENTS[name]
+        self.root = root
+        self.data = root / "data"
+        write_speech_data(self.data)
 
 
 def _as_rank(rank, world_size, folder, function, arguments):

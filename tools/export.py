@@ -30,7 +30,15 @@ from lib.models.codec.formats import describe_codec, export_codec, init_codec
 from lib.models.codec.model import Codec
 from lib.models.dit.architectures import make_denoiser, make_encoders
 from lib.models.dit.formats import describe_dit, export_dit, init_dit, is_wan
-from lib.models.saved import EXPORT_CONFIG, SavedModel, check_as_trained, init_weights, read_saved
+from lib.models.saved import (
+    EXPORT_CONFIG,
+    SavedModel,
+    check_as_trained,
+    init_weights,
+    read_saved,
+    trained_by,
+    write_export,
+)
 from lib.models.syncnet.formats import describe_syncnet, export_syncnet
 from lib.models.syncnet.inputs import FrameStacker
 from lib.models.syncnet.model import build_syncnet
@@ -115,14 +123,20 @@ def main() -> None:
         check_as_trained(cfg, saved)
     else:
         saved = read_saved(source)
-        if not is_wan(saved):
+        of_experiment = saved.kind and saved.kind not in EXPORTERS  # checked when its code loads it
+        if not of_experiment and not is_wan(saved):
             saved = load(source).saved
         saved.card |= {"kind": saved.kind, "final": True}
     if used:
         kind = read_saved(target).kind
-        require(kind == saved.kind, f"{target} holds a model of train_{kind}.py; it is left alone")
+        require(
+            kind == saved.kind, f"{target} holds a model of {trained_by(kind)}; it is left alone"
+        )
     target.mkdir(parents=True, exist_ok=True)
-    EXPORTERS[saved.kind](target, saved, CPU)
+    if saved.kind in EXPORTERS:
+        EXPORTERS[saved.kind](target, saved, CPU)
+    else:
+        write_export(target, saved)
     print(f"Exported {source} to {target}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import BadFile, require
-from ..models.saved import SavedModel, read_saved
+from ..models.saved import SavedModel, read_saved, trained_by
 from ..schemas.autoencoder import VocoderConfig
 from ..schemas.codec import CodecConfig
 
@@ -50,6 +50,9 @@ def _open(saved: SavedModel, device: torch.device, options: dict[str, Any]) -> A
         from .avatar import Animator
 
         return Animator(saved, device, **options)
+    if saved.kind:
+        script = trained_by(saved.kind)
+        raise BadFile(saved.source, f"holds a model of {script}, which only that code can load")
     raise BadFile(
         saved.source, "holds no Quintet model; tools.export with --config_path converts one"
     )

@@ -52,6 +52,11 @@ KINDS = {
 }
 
 
+def trained_by(kind: str) -> str:
+    """An experiment's kind is the name of its folder."""
+    return f"train_{kind}.py" if kind in KINDS.values() else f"experiments/{kind}"
+
+
 @dataclasses.dataclass
 class SavedModel:
     """All that inference needs."""
@@ -69,8 +74,8 @@ class SavedModel:
 
     def cfg(self, schema: type[Schema], kind: str) -> Schema:
         if self.kind != kind:
-            found = f"a model of train_{self.kind}.py" if self.kind else "no Quintet model"
-            raise BadFile(self.source, f"holds {found}; this needs one of train_{kind}.py")
+            found = f"a model of {trained_by(self.kind)}" if self.kind else "no Quintet model"
+            raise BadFile(self.source, f"holds {found}; this needs one of {trained_by(kind)}")
         try:
             return inference_config(schema, self.config)
         except UserError as error:

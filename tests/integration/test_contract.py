@@ -1,4 +1,4 @@
-"""What every script promises, tried on real jobs. A script joins by an entry in jobs.TINY."""
+"""What every script promises, tried on real jobs. It joins by jobs.TINY or jobs.EXPERIMENTS."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import quintet
+from experiments.speech_to_motion.formats import load_motion
 from lib.checkpoint import saved_steps
 from lib.models.saved import read_saved
 from tests import jobs
@@ -23,10 +24,12 @@ FALLS = {
     "autoencoder": ("train/l1", 0.7),
     "dit": ("train/mse", 0.8),
     "avatar": ("train/mouth", 0.9),  # it starts from the photo; test_avatar.py has the points' fall
+    "speech_to_motion": ("train/lips", 0.85),
 }
+SCRIPTS = [*jobs.TINY, *jobs.EXPERIMENTS]
 
 
-@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in jobs.TINY])
+@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in SCRIPTS])
 def trainer(request, trainers):
     return trainers(request.param)
 
@@ -176,7 +179,10 @@ def test_exporting_a_checkpoint_gives_the_runs_own_export(trainer, tmp_path):
     torch.testing.assert_close(best.weights, own.weights, rtol=0, atol=0)
     assert (best.config, best.files) == (own.config, own.files)
     assert any(not torch.equal(earlier.weights[name], own.weights[name]) for name in own.weights)
-    assert type(quintet.load(tmp_path / "earlier")) is type(quintet.load(trainer.unbroken))
+    if trainer.name in jobs.EXPERIMENTS:
+        load_motion(earlier, jobs.CPU)  # which checks its output
+    else:
+        assert type(quintet.load(tmp_path / "earlier")) is type(quintet.load(trainer.unbroken))
 
 
 def test_a_failed_validation_loses_no_step_and_is_made_up(trainer, tmp_path):

@@ -1,5 +1,6 @@
 """Installing the project, and starting an experiment from it as the docs say."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import quintet
+from lib.errors import UserError
 from tests import jobs
 from tests.jobs import ROOT
 
@@ -31,6 +33,8 @@ def test_a_wheel_claims_one_name_and_writes_a_working_copy(tmp_path):
         "train_*.py",
         "lib/**/*.py",
         "tools/**/*.py",
+        "experiments/**/*.py",
+        "experiments/*/*.yaml",
         "configs/*/*",
         "docs/*.md",
         "Makefile",
@@ -60,6 +64,13 @@ print(lib.OWN, list(codes.shape), quintet.lib.__file__)"""
         jobs.run([site / "bin/quintet-init", copy], check=False, **options), "in the way"
     )
     assert (copy / "train_dit.py").read_text() == "mine" and not (copy / "Makefile").exists()
+
+
+def test_in_a_clone_quintet_and_the_scripts_share_one_lib(tmp_path):
+    with pytest.raises(UserError, match="absent"):
+        quintet.load(tmp_path / "absent")
+    assert importlib.import_module("quintet.lib.errors").UserError is UserError
+    assert importlib.util.find_spec("quintet.lib.absent") is None
 
 
 def test_the_page_on_new_experiments_works_as_written(tmp_path):

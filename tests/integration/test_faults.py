@@ -20,7 +20,8 @@ QUICK = "codec"  # it has the most state
 
 
 def scripts(quick=None):
-    marks = {n: pytest.mark.xdist_group(n) if n == quick else pytest.mark.soak for n in jobs.TINY}
+    names = *jobs.TINY, *jobs.EXPERIMENTS
+    marks = {n: pytest.mark.xdist_group(n) if n == quick else pytest.mark.soak for n in names}
     return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 

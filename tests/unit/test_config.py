@@ -3,6 +3,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from experiments.speech_to_motion.config import SpeechToMotionConfig
 from lib.config import read_config, to_yaml, walk
 from lib.errors import UserError
 from lib.schemas.autoencoder import AutoencoderConfig
@@ -18,6 +19,7 @@ SCHEMAS = {
     "autoencoder": AutoencoderConfig,
     "dit": DiTConfig,
     "avatar": AvatarConfig,
+    "speech-to-motion": SpeechToMotionConfig,
 }
 DEMO = ROOT / "tests/residual_syncnet.yaml"
 

@@ -27,6 +27,8 @@ def fault(module, imported):
     their_top, *theirs = imported.split(".")
     if their_top.startswith("train_") or their_top == "tests":
         return "imports a script or a test"
+    if their_top == "experiments" != top:
+        return "imports an experiment"
     if top != "lib":
         return None
     if their_top in ("tools", "quintet"):
@@ -57,6 +59,7 @@ def imports(path):
 
 def test_imports_run_one_way():
     paths = [*ROOT.glob("lib/**/*.py"), *ROOT.glob("tools/**/*.py"), *ROOT.glob("train_*.py")]
+    paths += ROOT.glob("experiments/**/*.py")
     modules = {path: ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths}
     pairs = [(modules[path], imported) for path in paths for imported in imports(path)]
     assert len(pairs) > 500 and [pair for pair in pairs if fault(*pair)] == []
@@ -73,6 +76,7 @@ def test_imports_run_one_way():
         ("lib.files", "lib.config"),
         ("lib.faces.clips", "tools.preparation"),
         ("tools.export", "train_codec"),
+        ("tools.export", "experiments.speech_to_motion.formats"),
     ],
 )
 def test_the_rules_catch(pair):

@@ -1,0 +1,89 @@
+"""The pretrained models that a run starts from, and its export, which holds the encoder."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import quintet
+from lib.config import to_yaml
+from lib.errors import UserError, require
+from lib.faces.clips import SAMPLES_PER_FRAME
+from lib.manifest import Manifest
+from lib.models.pretrained import load_pretrained, model_manifest, portable
+from lib.models.saved import SavedModel, probe, read_saved, reproduces, restore, write_export
+
+from .config import MotionModelConfig, SpeechToMotionConfig
+from .model import SpeechToMotion
+
+KIND = "speech_to_motion"
+ENCODER_FILE = "encoder.json"
+
+
+def open_avatar(path: Path | str, key: str, device: torch.device, **options: Any) -> Any:
+    """`key` is the config key or the flag that gave the path."""
+    try:
+        require(read_saved(path).kind == "avatar", f"{path} is not a model of train_avatar.py")
+        avatar = quintet.load(path, device, **options)
+        require(avatar.cfg.rig.kind == "landmarks", f"{path} has a FLAME rig, not one of landmarks")
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    return avatar
+
+
+def load_whisper(cfg: MotionModelConfig) -> Any:
+    """The first blocks of its encoder."""
+    from transformers import AutoConfig, WhisperModel
+
+    sizes = load_pretrained(AutoConfig, cfg.encoder, "model.encoder")
+    require(sizes.model_type == "whisper", f"model.encoder: {cfg.encoder} is not a Whisper model")
+    require(
+        cfg.encoder_blocks <= sizes.encoder_layers,
+        f"model.encoder_blocks: {cfg.encoder} has only {sizes.encoder_layers}",
+    )
+    whisper = load_pretrained(WhisperModel, cfg.encoder, "model.encoder", dtype=torch.float32)
+    encoder = whisper.encoder
+    encoder.layers = encoder.layers[: cfg.encoder_blocks]
+    encoder.config.encoder_layers = cfg.encoder_blocks
+    return encoder
+
+
+def frozen_manifests(cfg: MotionModelConfig, basis: Tensor) -> dict[str, Manifest]:
+    """An avatar is known by its rig alone, so it may go on training."""
+    rig = hashlib.sha256(basis.numpy().tobytes()).hexdigest()
+    return {
+        "model.avatar": Manifest([b"/its rig"], [rig]),
+        "model.encoder": model_manifest(cfg.encoder),
+    }
+
+
+def _probed(model: SpeechToMotion, generator: torch.Generator) -> list[Tensor]:
+    wave = torch.randn(1, 8 * SAMPLES_PER_FRAME, generator=generator)
+    return [model.moves(model(wave.to(model.basis.device)))]
+
+
+def describe_motion(cfg: SpeechToMotionConfig, model: SpeechToMotion) -> SavedModel:
+    names = dataclasses.replace(cfg.model, avatar=portable(cfg.model.avatar))
+    card = {"kind": KIND, "probe": probe(model, _probed)}
+    files = {ENCODER_FILE: model.encoder.whisper.config.to_diff_dict()}
+    config = to_yaml(dataclasses.replace(cfg, model=names))
+    return SavedModel(config, model.state_dict(), card, files)
+
+
+def load_motion(saved: SavedModel, device: torch.device) -> SpeechToMotion:
+    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
+
+    cfg = saved.cfg(SpeechToMotionConfig, KIND)
+    require(ENCODER_FILE in saved.files, f"{saved.source} lacks {ENCODER_FILE}")
+    whisper = WhisperEncoder(WhisperConfig(**saved.files[ENCODER_FILE]))
+    model = SpeechToMotion(cfg, whisper, saved.weights["basis"]).to(device)
+    restore(model, saved, _probed)
+    return model
+
+
+def export_motion(folder: Path, saved: SavedModel, device: torch.device) -> None:
+    if reproduces(folder, load_motion, saved, device):
+        write_export(folder, saved)

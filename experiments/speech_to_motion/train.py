@@ -1,0 +1,206 @@
+"""Learn an avatar's expressions from speech, over a frozen Whisper encoder.
+
+    torchrun --nproc_per_node 2 -m experiments.speech_to_motion.train \\
+        --config_path experiments/speech_to_motion/small.yaml
+
+Data: data.train_data_dir and data.val_data_dir are folders that tools.prepare_heads wrote, with a
+subfolder for each speaker. model.avatar is an export of train_avatar.py.
+Run the same command again to resume.
+See docs/speech-to-motion.md.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lib import distributed
+from lib.checkpoint import Checkpoints
+from lib.config import load_config
+from lib.datasets.base import (
+    ResumableBatchSampler,
+    data_manifests,
+    loader_options,
+    shown_items,
+    to_device,
+    validation_items,
+)
+from lib.distributed import SampleRNG, StopSignal, count_parameters, derive_seed, print0
+from lib.errors import run_main
+from lib.faces.clips import SAMPLES_PER_FRAME
+from lib.metrics import MetricsLog, print_scores, validation_means
+from lib.models.saved import check_as_trained, init_weights, read_saved
+from lib.optim import FiniteGuard, schedule_lr
+from lib.plotting import chart
+
+from .config import SpeechToMotionConfig
+from .data import Clips, TrainWindows
+from .formats import describe_motion, export_motion, frozen_manifests, load_whisper, open_avatar
+from .lips import ALL_LIPS, lip_error, opening, opening_correlation
+from .model import SpeechToMotion
+
+WINDOWS_FOR_SCALE = 32
+SHUFFLED_FRAMES = 5  # in a piece of the shuffled audio: about a syllable
+
+
+def build_model(cfg: SpeechToMotionConfig, basis: Tensor, device: torch.device) -> SpeechToMotion:
+    whisper = load_whisper(cfg.model)
+    torch.manual_seed(cfg.run.seed)
+    return SpeechToMotion(cfg, whisper, basis).to(device)
+
+
+def main() -> None:
+    cfg = load_config(SpeechToMotionConfig, __doc__)
+    device = distributed.find_device(cfg.run.device)
+    dist.init_process_group(distributed.backend_for(device), **distributed.rendezvous())
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    dtype, deterministic = distributed.set_numerics(cfg.run, device)
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    accumulation = cfg.data.gradient_accumulation_steps
+    global_batch = cfg.data.batch_size * accumulation * world_size
+    folder = Path(cfg.data.train_output_dir)
+
+    # Data
+    rig = open_avatar(cfg.model.avatar, "model.avatar", torch.device("cpu")).rig
+    val_set = Clips(cfg.data, "val", rig.template.numpy())
+    if cfg.run.validate_only:
+        model = build_model(cfg, rig.expression_basis, device)
+        init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+        check_as_trained(cfg, describe_motion(cfg, model))
+        return print_scores(validate(model, val_set, cfg, device))
+    train_set = TrainWindows(cfg.data, "train", rig.template.numpy(), global_batch)
+    sampler: DistributedSampler = DistributedSampler(train_set, seed=cfg.run.seed, drop_last=True)
+    batches = ResumableBatchSampler(sampler, cfg.data.batch_size, accumulation)
+    loader = DataLoader(train_set, batch_sampler=batches, **loader_options(cfg.data, device))
+    print0(f"{len(train_set.paths)} training and {len(val_set.paths)} validation files")
+    print0(f"Global batch {global_batch} on {world_size} x {device.type} in {dtype}")
+
+    # Model and optimizer
+    model = build_model(cfg, rig.expression_basis, device)
+    trained = nn.ParameterList(p for p in model.parameters() if p.requires_grad)
+    opt = cfg.optimizer
+    optimizer = torch.optim.AdamW(
+        trained.parameters(), lr=opt.lr, betas=opt.betas, weight_decay=opt.weight_decay, fused=True
+    )
+    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    print0(f"Trained: {count_parameters(trained)}; frozen: {count_parameters(model.encoder)}")
+
+    # Resume. Data order and randomness follow from the step, so this is the whole state.
+    state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
+    inputs = data_manifests(train_set, val_set) | frozen_manifests(cfg.model, rig.expression_basis)
+    checkpoints = Checkpoints(cfg, state, global_batch, inputs)
+    start = batches.start = checkpoints.resume()
+    if start == 0 and cfg.ckpt.init_from:
+        init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
+    elif start == 0:
+        waves = torch.stack([item["wave"] for item in train_set.fixed_items(WINDOWS_FOR_SCALE)])
+        model.measure_features(waves.to(device))
+    ddp = DDP(model, **distributed.ddp_options(deterministic))
+    if distributed.should_compile(cfg.run, device):
+        ddp.compile()
+    log = MetricsLog(cfg, start, global_batch, device)
+
+    def validate_and_export(step: int) -> None:
+        checkpoints.wait()  # so that not even a kill in validation loses a step
+        samples = folder / "samples" / f"step-{step}"
+        scores = validate(model, val_set, cfg, device, samples)
+        checkpoints.update_best(step, scores["val/lip_error"])
+        if rank == 0:
+            export_motion(folder / "export", describe_motion(cfg, model), device)
+        log.write_validation(step, scores)
+
+    if log.owes_validation:
+        validate_and_export(start)
+    guard = FiniteGuard(cfg.run.max_skipped_steps, state)
+    lip_landmarks = torch.tensor(ALL_LIPS, device=device)
+    stream = log.timed(loader)
+    stop = StopSignal()
+    for step in range(start + 1, cfg.run.max_train_steps + 1):
+        torch.manual_seed(derive_seed(cfg.run.seed, step, rank))
+        schedule_lr(optimizer, step, cfg.optimizer)
+
+        for micro_step in range(1, accumulation + 1):
+            batch = to_device(next(stream), device)
+            ddp.require_backward_grad_sync = micro_step == accumulation
+            rng = SampleRNG(batch["seed"], device)
+            kept = rng.uniform(model.encoder.channels, 1) >= cfg.model.dropout
+            with autocast:
+                expressions = ddp(batch["wave"], kept / (1 - cfg.model.dropout))  # [B, T, E]
+            error = model.moves(expressions) - batch["moves"]  # [B, T, 478, 3], in millimetres
+            weights = batch["mask"] / batch["mask"].sum(1, keepdim=True).clamp(min=1)  # [B, T]
+            # Speakers differ most in how they hold their mouths, so a window's mean counts less.
+            mean_error = (weights[..., None, None] * error).sum(1, keepdim=True)
+            squares = (error - mean_error).square().sum(-1)  # [B, T, 478]
+            lips = (weights * squares.index_select(2, lip_landmarks).amax(2)).sum(1).mean()
+            face = (weights * squares.mean(2)).sum(1).mean()
+            level = mean_error.index_select(2, lip_landmarks).square().sum(-1).mean()
+            loss = lips + cfg.loss.face * face + cfg.loss.level * level
+            scaler.scale(loss / accumulation).backward()
+            log.add(loss=loss, lips=lips, face=face, level=level)
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(trained.parameters(), cfg.optimizer.max_grad_norm)
+        if guard.allows_step(grad_norm):
+            scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        log.add(grad_norm=grad_norm)
+
+        validating = step % cfg.run.validation_steps == 0 or step == cfg.run.max_train_steps
+        if step % cfg.run.log_steps == 0 or validating:
+            lr = optimizer.param_groups[0]["lr"]
+            log.write(step, log.reduce(step) | guard.report() | {"train/lr": lr})
+        stopping = stop.should_stop(checkpoints.failed)
+        if step % cfg.ckpt.save_ckpt_steps == 0 or validating or stopping:
+            checkpoints.save(step, lambda: describe_motion(cfg, model))
+        if stopping:
+            break
+        if validating:
+            validate_and_export(step)
+
+    checkpoints.wait()
+    log.close(checkpoints.best_step)
+    dist.destroy_process_group()
+
+
+@torch.no_grad()
+@distributed.eager_mode()
+def validate(
+    model: SpeechToMotion,
+    val_set: Clips,
+    cfg: SpeechToMotionConfig,
+    device: torch.device,
+    samples: Path | None = None,
+) -> dict[str, float]:
+    """Follows each whole clip, in fp32 as the export's users will."""
+    model.eval()
+    scores = {}
+    for index, clip in validation_items(val_set, cfg.data, device):
+        tracked = clip["moves"]
+        predicted = model.moves(torch.cat(list(model.follow([clip["wave"]]))))
+        pieces = clip["wave"].split(SHUFFLED_FRAMES * SAMPLES_PER_FRAME)
+        order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(index))
+        shuffled = model.moves(torch.cat(list(model.follow(pieces[n] for n in order))))
+        scores[index] = {
+            "lip_error": lip_error(predicted, tracked),
+            "lip_error_still": lip_error(torch.zeros_like(tracked), tracked),
+            "lip_error_shuffled": lip_error(shuffled, tracked),
+            "opening_correlation": opening_correlation(predicted, tracked),
+        }
+
+        if samples and index in shown_items(val_set, cfg.data):
+            with chart(samples / f"{index}.png", 1, 1, (6, 2)) as ((axis,),):
+                axis.plot(opening(tracked).cpu(), label="tracked")
+                axis.plot(opening(predicted).cpu(), label="from speech")
+                axis.set(xlabel="frame", ylabel="opening, mm")
+                axis.legend()
+    model.train()
+    return validation_means(scores)
+
+
+if __name__ == "__main__":
+    run_main(main)
