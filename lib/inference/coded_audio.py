@@ -126,7 +126,7 @@ def _read_header(codec: AudioCodec, path: Path, file: BinaryIO) -> Header:
     return header
 
 
-def _exactly(samples: int, channels: int, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def exactly(samples: int, channels: int, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     for piece in pieces:
         if samples > 0:
             yield piece[:, :samples]
@@ -169,5 +169,5 @@ def decode_file(codec: AudioCodec, source: Path, target: Path) -> None:
             w.flatten(0, 1)[: header.channels].cpu().numpy() for w in codec.decode_stream(blocks())
         )
         pieces = media.resample(waves, header.channels, cfg.sample_rate, header.rate)
-        audio = _exactly(header.samples, header.channels, pieces)
+        audio = exactly(header.samples, header.channels, pieces)
         media.write_audio(target, audio, header.rate, header.channels)
