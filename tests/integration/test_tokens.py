@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-import quintet
 from lib import media
 from lib.errors import UserError
+from lib.inference.codec import AudioCodec
+from lib.models.codec.formats import read_codec
 from tests import jobs
 from tests.unit.test_codec import export, tiny_codec
 from tools import codec_tokens
@@ -22,6 +23,10 @@ FILES = {
 }
 
 
+def opened(folder):
+    return AudioCodec(read_codec(folder), jobs.CPU)
+
+
 def write(path, channels, samples, rate, seed=0):
     noise = np.random.default_rng([seed, samples]).uniform(-0.3, 0.3, (channels, samples))
     media.write_audio(path, [noise], rate, channels)
@@ -32,7 +37,7 @@ def codec(tmp_path, monkeypatch):
     monkeypatch.setattr(codec_tokens, "LONGEST_BATCHED", 1)
     for name, shape in FILES.items():
         write(tmp_path / "in" / name, *shape)
-    return quintet.load(export(tiny_codec(), tmp_path / "export"))
+    return opened(export(tiny_codec(), tmp_path / "export"))
 
 
 def run(codec, root, source="in", target="tokens", kbps=4):
@@ -80,7 +85,7 @@ def test_tokens_stay_with_their_model_and_bitrate(codec, tmp_path, capsys):
     model = tiny_codec()
     with torch.no_grad():
         model.quantizer.codebooks.mul_(2)
-    other = quintet.load(export(model, tmp_path / "other"))
+    other = opened(export(model, tmp_path / "other"))
     with pytest.raises(UserError, match="tokens of another model"):
         run(other, tmp_path)
     with pytest.raises(UserError, match="--kbps gives"):
