@@ -22,6 +22,7 @@ from lib import distributed, media
 from lib.errors import BadFile, UserError, require
 from lib.files import atomic_file, find_files, read_file_list, read_json
 from lib.inference.codec import AudioCodec
+from lib.inference.coded_audio import BLOCK_FRAMES
 from lib.inference.tokens import (
     Origin,
     Source,
@@ -30,6 +31,7 @@ from lib.inference.tokens import (
     source_digest,
     write_tokens,
 )
+from lib.media.streaming import in_blocks
 from lib.models.saved import read_saved, versions_folder
 from tools.arguments import check_audio_output
 
@@ -187,6 +189,13 @@ def _encode_batch(
         write_tokens(target, tokens[:, : math.ceil(wave.shape[1] / hop)], codec, source)
 
 
+def _encode_long(codec: AudioCodec, kbps: float | None, source: Source, target: Path) -> None:
+    waves = (torch.from_numpy(piece)[None] for piece in source.pieces())
+    blocks = in_blocks(waves, BLOCK_FRAMES * codec.cfg.hop)  # a causal model answers each piece
+    pieces = [_stored(codes[0], codec) for codes in codec.encode_stream(blocks, kbps)]
+    write_tokens(target, np.concatenate(pieces, 1), codec, source)
+
+
 def tokenize(
     codec: AudioCodec,
     source: Path,
@@ -233,9 +242,7 @@ def tokenize(
                     flush(frames)
                 continue
             try:
-                waves = (torch.from_numpy(piece)[None] for piece in audio.pieces())
-                pieces = [_stored(codes[0], codec) for codes in codec.encode_stream(waves, kbps)]
-                write_tokens(target, np.concatenate(pieces, 1), codec, audio)
+                _encode_long(codec, kbps, audio, target)
                 job.count("written")
             except BadFile as error:
                 job.skip(error)
