@@ -82,7 +82,7 @@ def _plot(means: list[Row], path: Path) -> None:
                 label = f"{codec}, {kbps.min():.1f} to {kbps.max():.1f} kbit/s"
                 axis.plot(kbps, _column(own, name), "o-", label=label)
             axis.set(xlabel=TITLES["kbps"], ylabel=TITLES[name])
-        axes[0, 0].legend()
+        axes[0, -1].legend()
 
 
 def is_evaluation(path: Path) -> bool:
