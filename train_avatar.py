@@ -1,8 +1,9 @@
-"""Train a one-shot head avatar (after LAM): one photo in, an animatable head of Gaussians out.
+"""Train a one-shot head avatar: one photo in, an animatable head of Gaussians out.
 
     torchrun --nproc_per_node 2 train_avatar.py --config_path configs/avatar/small.yaml
-    torchrun --nproc_per_node 8 train_avatar.py --config_path configs/avatar/lam_20k.yaml
+    torchrun --nproc_per_node 8 train_avatar.py --config_path configs/avatar/pixels_512.yaml
 
+The Gaussians are the photo's own pixels (model.kind=pixels) or, as in LAM, a rig's points.
 Data: data.train_data_dir and data.val_data_dir are folders that tools.prepare_heads wrote; for
 FLAME, the file lists are JSON lists of VHAP's clips. Run the same command again to resume.
 See docs/avatar.md.
@@ -135,7 +136,8 @@ def main() -> None:
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     ddp.broadcast_buffers = False  # they are constants
     d_ddp = DDP(discriminator, **distributed.ddp_options(deterministic))
-    rig.load_state_dict(model.rig.state_dict())  # the data must use the rig that the weights know
+    if start or cfg.ckpt.init_from:  # the data must use the rig that the weights know
+        rig.load_state_dict(model.rig.state_dict())
     if distributed.should_compile(cfg.run, device):
         for block in (*(model.encoder.encoder.layer if model.encoder else ()), *model.blocks):
             block.compile()

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from lib.datasets.avatar import build_rig, open_heads
+from lib.faces.rig import Rig
 from lib.models.avatar.gaussians import Gaussians, render
 from lib.models.avatar.model import FIRST_SCALE
+from lib.models.avatar.pixels import PixelAvatar
 from lib.schemas.avatar import AvatarConfig
 
 REPEATS = 5
@@ -32,15 +34,10 @@ def matrix_tflops(device: torch.device) -> float:
     return 2 * side**3 / _best_seconds(lambda: matrix @ matrix) / 1e12
 
 
-@torch.no_grad()
-def animate_and_render(cfg: AvatarConfig, device: torch.device, splatter: str) -> dict[str, Any]:
-    """Of half-opaque Gaussians on the config's rig, at the size that training starts them at."""
-    rig = build_rig(cfg)
-    clip = open_heads(cfg, "train", rig)[0, 0]
-    item = {name: tensor[None].to(device) for name, tensor in clip.items()}
-    rig.to(device)
-    points = rig.points(item["neutral"])
-    head = Gaussians(
+def _on_points(rig: Rig, neutral: torch.Tensor) -> Gaussians:
+    """Half opaque, and of the size that training starts them at."""
+    points = rig.points(neutral)
+    return Gaussians(
         means=points,
         offsets=torch.zeros_like(points),
         scales=FIRST_SCALE * rig.max_scale[:, None].expand_as(points),
@@ -48,10 +45,23 @@ def animate_and_render(cfg: AvatarConfig, device: torch.device, splatter: str) -
         opacities=torch.full_like(points[..., 0], 0.5),
         colours=torch.rand_like(points),
     )
+
+
+@torch.no_grad()
+def animate_and_render(cfg: AvatarConfig, device: torch.device, splatter: str) -> dict[str, Any]:
+    """Of a head such as the config's model gives."""
+    rig = build_rig(cfg)
+    clip = open_heads(cfg, "train", rig)[0, 0]
+    item = {name: tensor[None].to(device) for name, tensor in clip.items()}
+    rig.to(device)
+    if rig.for_pixels:
+        head = PixelAvatar(cfg, None, rig).to(device)(item)
+    else:
+        head = _on_points(rig, item["neutral"])
     expressions, joints, cameras = (item[name] for name in ("expressions", "joints", "cameras"))
     size = cfg.data.resolution
     seconds = _best_seconds(lambda: render(head, rig, expressions, joints, cameras, size, splatter))
     return {
-        "config": f"animate and render at {size} px, by {splatter}",
+        "config": f"animate and render {cfg.model.kind} at {size} px, by {splatter}",
         "samples_per_second": expressions.shape[1] / seconds,
     }
