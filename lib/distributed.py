@@ -6,10 +6,11 @@ import os
 import secrets
 import shutil
 import signal
+import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -123,7 +124,8 @@ def eager_mode() -> Iterator[None]:
     tuning = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = False
     try:
-        with torch.compiler.set_stance("force_eager"):
+        compiling = "torch._dynamo" in sys.modules  # importing it takes seconds
+        with torch.compiler.set_stance("force_eager") if compiling else nullcontext():
             yield
     finally:
         torch.backends.cudnn.benchmark = tuning
