@@ -17,10 +17,10 @@ from tools.benchmarks.training import SharedDevice
 STEPS = 120
 DEMO_FILES = 16
 DEMO_GB = 1  # nearly all CUDA's own
-# The loss that shows learning. On a CPU its last tenth is 0.23 to 0.55 of its first.
+# The loss that shows learning. On a CPU its last tenth is 0.23 to 0.7 of its first.
 LEARNING = {
     "syncnet": "train/loss",
-    "codec": "train/loss_spectrum",
+    "codec": "train/loss_l2",
     "autoencoder": "train/l1",
     "dit": "train/loss",
     "avatar": "train/mouth",
