@@ -189,14 +189,14 @@ def main() -> None:
                 with autocast:
                     d_loss, adversarial = (d_ddp if update_d else discriminator)(wave, detached)
                 losses |= adversarial
-            balanced, shares = balancer(losses, weights, detached, recon, scaler)
+            balanced = balancer(losses, weights, detached, recon, scaler)
             objective = balanced + cfg.balancer.commitment * commitment
             scaler.scale(objective / accumulation).backward()
             if update_d:
                 scaler.scale(d_loss / accumulation).backward()
                 log.add(d_loss=d_loss)
             loss = torch.stack([weights[name] * value for name, value in losses.items()]).sum()
-            log.add(loss=loss, commitment=commitment, **shares)
+            log.add(loss=loss, commitment=commitment)
             log.add(**{f"loss_{name}": value for name, value in losses.items()})
 
         scaler.unscale_(optimizer)
@@ -213,7 +213,7 @@ def main() -> None:
         scaler.update()
         optimizer.zero_grad()
         d_optimizer.zero_grad()
-        balancer.update(guard.finite)
+        log.add(**balancer.update(guard.finite))
         if quantizing:
             seed = derive_seed(cfg.run.seed, step)
             log.add(revived_codes=model.quantizer.update(cfg.quantizer, seed, guard.finite))

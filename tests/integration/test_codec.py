@@ -27,7 +27,7 @@ def gradients_and_codebooks():
     d_loss, losses = d_ddp(wave, detached)
     losses |= audio_losses(detached, wave, 8000)
     weights = dict.fromkeys(losses, 1.0)
-    balanced, _ = Balancer(0.9, jobs.CPU)(losses, weights, detached, recon, NO_SCALER)
+    balanced = Balancer(0.9, jobs.CPU)(losses, weights, detached, recon, NO_SCALER)
     (balanced + commitment).backward()
     d_loss.backward()
     model.quantizer.update(QuantizerConfig(decay=0.5, dead_below=0.6), 0, TRUE)

@@ -123,6 +123,15 @@ def test_streaming_equals_one_pass(monkeypatch, settings, length):
         )
 
 
+def test_revived_codes_stay_in_use_in_many_dimensions(one_rank):
+    torch.manual_seed(0)
+    quantizer = ResidualQuantizer(1, 16, 96)
+    quantizer.codebooks[0, 1:] = 9
+    for _ in range(40):
+        one_step(torch.randn(400, 96), quantizer)
+    assert quantizer.encode(torch.randn(1, 96, 4000)).flatten().bincount(minlength=16).min() > 40
+
+
 def one_step(vectors, quantizer, finite=TRUE):
     quantizer(vectors.T[None], torch.tensor([1]))
     return quantizer.update(QuantizerConfig(decay=0.5), 0, finite)
@@ -160,6 +169,21 @@ def test_a_skipped_step_leaves_codebooks_and_balancer_clean(one_rank):
     assert not balancer.seen.any()
 
 
+def test_a_relative_balancer_pulls_as_hard_on_quiet_audio(one_rank):
+    def pull(level, relative):
+        torch.manual_seed(0)
+        wave, noise = level * torch.randn(2, 2, 1, 2400)
+        gain = torch.ones((), requires_grad=True)
+        recon = gain * (wave + noise)
+        detached = recon.detach().requires_grad_()
+        losses = audio_losses(detached, wave, 8000, ["snr"])
+        Balancer(0.9, jobs.CPU, relative)(losses, {"snr": 1}, detached, recon, NO_SCALER).backward()
+        return gain.grad.item()
+
+    assert pull(0.05, True) == pytest.approx(pull(0.5, True), rel=0.01)
+    assert pull(0.05, False) == pytest.approx(pull(0.5, False) / 10, rel=0.01)
+
+
 def test_the_balancers_norms_follow_their_losses_by_name():
     old = Balancer(0.9, jobs.CPU)
     old.load_state_dict({"running": torch.arange(16.0).view(2, 8)})  # version 1 has no names
@@ -179,7 +203,7 @@ def test_silence_gives_finite_losses_and_gradients(one_rank, silent):
     losses |= audio_losses(detached, wave, 8000)
     assert losses.keys() == {*NAMES, "adv", "feat"}
     weights = dict.fromkeys(losses, 1.0)
-    Balancer(0.9, jobs.CPU)(losses, weights, detached, detached, NO_SCALER)[0].backward()
+    Balancer(0.9, jobs.CPU)(losses, weights, detached, detached, NO_SCALER).backward()
     assert all(value.isfinite().all() for value in (d_loss, detached.grad, *losses.values()))
 
 

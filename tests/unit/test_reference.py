@@ -98,7 +98,7 @@ def test_codec_losses_and_balanced_gradient(shared, one_rank):
 
     def matches(shares):
         balancer = Balancer(0.999, jobs.CPU)
-        balanced, _ = balancer(losses, shares, detached, fake, torch.GradScaler("cpu"))
+        balanced = balancer(losses, shares, detached, fake, torch.GradScaler("cpu"))
         # The original sums over the batch, and we take the mean.
         gradient = len(fake) * torch.autograd.grad(balanced, fake)[0]
         # A few of the million activations lie within rounding of LeakyReLU's kink, and fall on

@@ -28,6 +28,8 @@ class Balancer:
         # Rows: sums of the norms, and of ones. `running` decays; `seen` is of this step alone.
         self.running = torch.zeros(2, 0, device=device)
         self.seen = torch.zeros_like(self.running)
+        self.balanced_names: list[str] = []
+        self.balanced_norms: list[Tensor] = []  # of this step's micro-batches
 
     def state_dict(self) -> dict[str, Any]:
         return {"names": self.names, "running": self.running}
@@ -52,11 +54,10 @@ class Balancer:
         detached: Tensor,
         output: Tensor,
         scaler: torch.GradScaler,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> Tensor:
         """`losses` are batch means, computed from a `detached` copy of `output`.
 
-        Returns a scalar whose gradient at `output` is the balanced one, averaged over the batch,
-        and each loss's share of that gradient.
+        Returns a scalar whose gradient at `output` is the balanced one, averaged over the batch.
         """
         names = [name for name in losses if weights[name] > 0]
         columns = [self._column(name) for name in names]
@@ -74,12 +75,16 @@ class Balancer:
         wanted = torch.tensor([weights[name] / total for name in names])
         scales = wanted.to(usual.device, non_blocking=True) / (usual + 1e-12)
         balanced = (scales[:, None] * gradients.flatten(1)).sum(0).view_as(output)
-        shares = scales * norms
-        named = zip(names, shares / shares.sum(), strict=True)
-        return (balanced * output).sum() / len(output), {f"share_{k}": v for k, v in named}
+        self.balanced_norms.append(scales * norms)
+        self.balanced_names = names
+        return (balanced * output).sum() / len(output)
 
-    def update(self, finite: Tensor) -> None:
-        """Once an optimizer step."""
+    def update(self, finite: Tensor) -> dict[str, Tensor]:
+        """Once an optimizer step. Returns each loss's share of that step's gradient."""
         running = self.decay * self.running + self.seen / self.seen[1].clamp(min=1)
         self.running.copy_(running.where(finite, self.running))
         self.seen.zero_()
+        norms = torch.stack(self.balanced_norms).sum(0)
+        self.balanced_norms = []
+        shares = zip(self.balanced_names, norms / norms.sum(), strict=True)
+        return {f"share_{name}": share for name, share in shares}
