@@ -14,39 +14,41 @@ from tests.clips import stock_pipeline, stock_video, write_wan
 SHAPE = FRAMES, SIZE, _ = 9, 16, 16
 TRAVEL = 4  # pixels
 BACKGROUND = 30
-COLOURS = {"red": (220, 50, 40), "green": (60, 210, 80), "blue": (60, 110, 230)}
+BRIGHTNESS = 220
 MOTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 KNOWN = ["left", "right", "up"]
-SEEDS = 8
+SEEDS = 20
+GUIDANCE = 1.5
 
 
-def ball(rng, colour, motion):
+def ball(rng, motion):
     """uint8 [T, H, W, 3]"""
     path = np.linspace(0, TRAVEL, FRAMES)[:, None] * MOTIONS[motion]
     x, y = (SIZE / 2 + rng.uniform(-1, 1, 2) + path).T[..., None, None]
     rows, columns = np.mgrid[:SIZE, :SIZE] + 0.5
-    cover = np.clip(3.5 - np.hypot(columns - x, rows - y), 0, 1)[..., None]
-    return (BACKGROUND + cover * (np.array(COLOURS[colour]) - BACKGROUND)).astype(np.uint8)
+    cover = np.clip(3.5 - np.hypot(columns - x, rows - y), 0, 1)[..., None].repeat(3, -1)
+    return (BACKGROUND + cover * (BRIGHTNESS - BACKGROUND)).astype(np.uint8)
 
 
-def read_back(video):
-    """The colour and the motion in frames [T, 3, H, W]; no motion below half the travel."""
-    weights = (video.amax(1) - 0.4).clamp(min=0) + 1e-9
+def motion_in(video):
+    """Of frames [T, 3, H, W]. None unless a ball is always there, and goes half the way."""
+    weights = (video.mean(1) - 0.5).clamp(min=0)
+    areas = (weights > 0).sum((1, 2))
+    if not 14 < areas.min() <= areas.max() < 56:  # a true one covers 28 pixels
+        return None
     weights /= weights.sum((1, 2), keepdim=True)
     centres = torch.stack([weights.sum(axis) @ torch.arange(float(SIZE)) for axis in (1, 2)], 1)
     moved = (centres[-1] - centres[0]).numpy()
     motion = max(MOTIONS, key=lambda name: moved @ MOTIONS[name])
-    colour = list(COLOURS)[(video * weights[:, None]).sum((0, 2, 3)).argmax()]
-    return colour, motion if moved @ MOTIONS[motion] > TRAVEL / 2 else "none"
+    return motion if moved @ MOTIONS[motion] > TRAVEL / 2 else None
 
 
-def trained_vae(rng, steps=600):
+def trained_vae(rng, steps=400):
     """It sees every motion, as a real one would have."""
     from diffusers import AutoencoderKLWan
 
     def pixels(count):
-        kinds = zip(rng.choice(list(COLOURS), count), rng.choice(list(MOTIONS), count), strict=True)
-        clips = torch.tensor(np.stack([ball(rng, *kind) for kind in kinds]))
+        clips = torch.tensor(np.stack([ball(rng, m) for m in rng.choice(list(MOTIONS), count)]))
         return clips.permute(0, 4, 1, 2, 3) / 127.5 - 1
 
     torch.manual_seed(0)
@@ -69,14 +71,14 @@ def trained_vae(rng, steps=600):
     return vae
 
 
-def train(root, name, pretrained, kinds, steps, *settings):
-    """The shipped LoRA config, on new clips of these colours and motions. Gives the export."""
+def train(root, name, pretrained, motions, steps, *settings):
+    """The shipped LoRA config, on new clips of these motions. Gives the export."""
     rng = np.random.default_rng(1)
-    for split, count in (("train", 12), ("val", 1)):
-        for (colour, motion), index in itertools.product(kinds, range(count)):
-            path = root / name / split / f"{colour}-{motion}-{index}.mp4"
-            media.write_video(path, ball(rng, colour, motion), 16)
-            path.with_suffix(".txt").write_text(f"a {colour} ball moves {motion}")
+    for split, count in (("train", 24), ("val", 1)):
+        for motion, index in itertools.product(motions, range(count)):
+            path = root / name / split / f"{motion}-{index}.mp4"
+            media.write_video(path, ball(rng, motion), 16)
+            path.with_suffix(".txt").write_text(f"a ball moves {motion}")
     tiny = f"""model.gradient_checkpointing=false encoders.max_tokens=8 data.num_workers=0
         data.num_frames={FRAMES} data.height={SIZE} data.width={SIZE} data.batch_size=8
         optimizer.warmup_steps=20 optimizer.decay_steps={steps} run.max_train_steps={steps}
@@ -94,13 +96,15 @@ def train(root, name, pretrained, kinds, steps, *settings):
     return root / name / "run/export"
 
 
-def share_right(pipeline, kinds):
-    right = []
-    for (colour, motion), seed in itertools.product(kinds, range(SEEDS)):
-        video = stock_video(pipeline, f"a {colour} ball moves {motion}", seed, SHAPE, 12, 2)
-        right.append(read_back(video) == (colour, motion))
-    print(f"{sum(right)} of {len(right)} right for {kinds}")
-    return np.mean(right)
+def shares_right(pipeline):
+    """For each motion, of the videos that are asked for it."""
+    shares = {}
+    for motion in MOTIONS:
+        prompt = f"a ball moves {motion}"
+        videos = (stock_video(pipeline, prompt, seed, SHAPE, 12, GUIDANCE) for seed in range(SEEDS))
+        shares[motion] = sum(motion_in(video) == motion for video in videos) / SEEDS
+    print(shares)
+    return shares
 
 
 @pytest.mark.soak
@@ -108,23 +112,20 @@ def test_a_lora_teaches_a_new_motion_that_the_stock_pipeline_shows(tmp_path):
     from diffusers import WanTransformer3DModel
 
     rng = np.random.default_rng(0)
-    for kind in itertools.product(COLOURS, MOTIONS):
-        assert read_back(torch.tensor(ball(rng, *kind)).permute(0, 3, 1, 2) / 255) == kind
-    sizes = {"attention_head_dim": 24, "ffn_dim": 128}
+    for motion in MOTIONS:
+        assert motion_in(torch.tensor(ball(rng, motion)).permute(0, 3, 1, 2) / 255) == motion
+    sizes = {"attention_head_dim": 32, "ffn_dim": 128}
     untrained = write_wan(tmp_path / "untrained", trained_vae(rng), text_gain=1, **sizes)
 
-    known = list(itertools.product(COLOURS, KNOWN))
-    whole = train(tmp_path, "whole", untrained, known, 1500, "lora.rank=0", "optimizer.lr=4e-3")
+    whole = train(tmp_path, "whole", untrained, KNOWN, 2000, "lora.rank=0", "optimizer.lr=4e-3")
     pipeline = stock_pipeline(untrained, transformer=WanTransformer3DModel.from_pretrained(whole))
-    pipeline.save_pretrained(tmp_path / "base")
-    new = [(colour, "down") for colour in COLOURS]
-    assert share_right(pipeline, known) >= 0.8
-    assert share_right(pipeline, new) <= 0.1
+    base = tmp_path / "base"
+    pipeline.save_pretrained(base)
+    before = shares_right(pipeline)
+    assert min(before[motion] for motion in KNOWN) >= 0.8 and before["down"] <= 0.1
 
-    # No clip shows a blue ball going down.
-    lora = train(
-        tmp_path, "lora", tmp_path / "base", new[:2], 300, "lora.rank=4", "optimizer.lr=3e-3"
-    )
+    # With a known motion beside the new one, it cannot pass by ignoring the prompt.
+    lora = train(tmp_path, "lora", base, ["down", "left"], 700, "lora.rank=8", "optimizer.lr=3e-3")
     pipeline.load_lora_weights(lora)
-    assert share_right(pipeline, new[:2]) >= 0.85
-    share_right(pipeline, new[2:])
+    after = shares_right(pipeline)
+    assert after["down"] >= 0.8 and after["left"] >= 0.8

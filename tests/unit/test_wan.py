@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from torch.utils.data import default_collate
 
 from lib import media
 from lib.config import read_config
+from lib.datasets.buckets import NO_BUCKET
 from lib.datasets.dit import CaptionedClips, use_cache
-from lib.errors import UserError
+from lib.errors import BadFile, UserError
 from lib.inference import load
 from lib.models.dit.architectures import make_denoiser, make_encoders
 from lib.models.dit.diffusion import give_first_frame, make_diffusion
@@ -206,18 +208,28 @@ def test_the_cache_holds_each_window_as_the_vae_codes_it(base, one_rank, tmp_pat
     encoders = make_encoders(cfg, CPU, torch.float32)
     plain, cached, val = (CaptionedClips(cfg, s, encoders.grid) for s in ("train", "train", "val"))
     cached.sort_into_buckets()
-    use_cache(cfg, cached, val, encoders)
+    read_frames = media.read_frames
+
+    def damaged_past_its_start(path, *arguments, **options):
+        if path.endswith("short.mp4"):  # which is alone in its bucket
+            raise BadFile(path, "is damaged")
+        return read_frames(path, *arguments, **options)
+
+    with mock.patch.object(media, "read_frames", damaged_past_its_start):
+        use_cache(cfg, cached, val, encoders)
+    usable = np.flatnonzero(cached.bucket_of != NO_BUCKET).tolist()
+    assert len(usable) == len(plain) - 1
     encoders.text(default_collate([cached[0, 0]]), torch.tensor([True]))
     assert not {"vae", "t5"} & vars(encoders).keys()
 
     longest = next(n for n in range(len(plain)) if plain.path(n).endswith("wide 60.mp4"))
     seen = set()
-    for key in [*((longest, seed) for seed in range(12)), *((n, 0) for n in range(len(plain)))]:
+    for key in [*((longest, seed) for seed in range(12)), *((n, 0) for n in usable)]:
         ours, theirs = (default_collate([clips[key]]) for clips in (cached, plain))
         torch.testing.assert_close(encoders.posterior(ours), encoders.posterior(theirs))
         torch.testing.assert_close(encoders.text(ours), encoders.text(theirs))
         seen.add(ours["moments"].sum().item())
-    assert len(seen) == 2 * 2 + len(plain) - 1  # two windows, each also flipped
+    assert len(seen) == 2 * 2 + len(usable) - 1  # two windows, each also flipped
 
 
 @pytest.mark.parametrize(
