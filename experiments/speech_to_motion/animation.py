@@ -36,6 +36,7 @@ SWAY_DEGREES = np.array([1.5, 2.0, 0.8])  # at most: nod, turn and tilt
 SWAY_HZ = (0.08, 0.45)
 SWAY_WAVES = 3
 RIDGE = 1e-3
+STRENGTH = 1.5  # a regression hedges between speakers, so it moves less than any of them
 
 
 def _voiced(wave: Tensor) -> Tensor:
@@ -99,7 +100,7 @@ class Gaps:
 
 
 def speak(
-    model: SpeechToMotion, head: Head, voice: Path, seed: int = 0
+    model: SpeechToMotion, head: Head, voice: Path, seed: int = 0, strength: float = STRENGTH
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each frame's expression [E] and pose [3, 4], for `head.render`."""
 
@@ -114,6 +115,6 @@ def speak(
     eyes = blinks(np.random.default_rng([seed, 0]))
     poses = sway(head.pose, np.random.default_rng([seed, 1]))
     for change, voiced in zip(changes, voice_activity(speech()), strict=True):
-        expression = rest + voiced * to_head @ change
+        expression = rest + strength * voiced * to_head @ change
         crossed = gaps.at(expression) < 0
         yield gaps.narrowed(expression, np.where(gaps.of_lips, crossed, next(eyes))), next(poses)

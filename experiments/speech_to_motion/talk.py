@@ -20,7 +20,7 @@ from lib.media.tensors import to_frames
 from lib.models.saved import read_saved
 from tools.arguments import MODEL_HELP, check_video_output, clip_size
 
-from .animation import speak
+from .animation import STRENGTH, speak
 from .config import SpeechToMotionConfig
 from .formats import KIND, load_motion, open_avatar
 
@@ -37,8 +37,10 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="a folder with MediaPipe's model files")
     parser.add_argument("--size", type=clip_size, help="in pixels; unset: the avatar's")
     parser.add_argument("--seed", type=int, default=0, help="of the blinks and head movement")
+    parser.add_argument("--strength", type=float, default=STRENGTH, help="scales the expressions")
     args = parser.parse_args()
     require(args.seed >= 0, "--seed must be 0 or more")
+    require(0 <= args.strength <= 5, "--strength must be from 0 to 5")
     check_video_output(args.out)
     for source in (args.photo, args.voice):
         check_apart(source, args.out)
@@ -49,7 +51,7 @@ def main() -> None:
     path = args.avatar or saved.cfg(SpeechToMotionConfig, KIND).model.avatar
     key = "--avatar" if args.avatar else "model.avatar, which --avatar replaces"
     head = open_avatar(path, key, device, models=args.models).reconstruct(args.photo)
-    motion = speak(load_motion(saved, device), head, args.voice, args.seed)
+    motion = speak(load_motion(saved, device), head, args.voice, args.seed, args.strength)
     frames = (
         to_frames(head.render(expression[None], pose[None], args.size))[0]
         for expression, pose in tqdm(motion, total=math.ceil(voice.seconds * FPS), unit="frame")
