@@ -123,7 +123,7 @@ def main() -> None:
     print0(f"Avatar: {count_parameters(model)}; splatted by {splatter}")
 
     # Resume. Data order and randomness follow from the step, so this is the whole state.
-    state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
+    state: dict = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     if d_cfg.enabled:
         state |= {"discriminator": discriminator, "d_optimizer": d_optimizer, "adaptive": adaptive}
     inputs = data_manifests(train_set, val_set) | {"model.vgg": model_manifest(cfg.model.vgg)}

@@ -45,7 +45,7 @@ def photo_item(rig: Rig, **arrays: np.ndarray) -> Item:
 
 def _reduced(crop: np.ndarray, factor: int) -> np.ndarray:
     plain = Image.fromarray(crop).split()  # or PIL would weight the colours by the matte
-    return np.dstack([channel.reduce(factor) for channel in plain])
+    return np.dstack([np.asarray(channel.reduce(factor)) for channel in plain])
 
 
 def _boxes(face: np.ndarray, mouth: np.ndarray) -> dict[str, np.ndarray]:

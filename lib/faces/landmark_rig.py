@@ -170,7 +170,7 @@ def fit_rig(
     skin = np.stack([whole.head_share, 1 - whole.head_share], 1)
     surface = {}
     if for_pixels:
-        on_mesh = whole.mix.any(1)
+        on_mesh = whole.mix.sum(1) > 0
         surface["lining"] = np.flatnonzero(on_mesh)
         counts = [share(46) + 2 * share(1), share(2), 2 * share(1)]
         surface["tissue"] = np.repeat([SKIN, MOUTH_BACK, TEETH], counts)

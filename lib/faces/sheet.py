@@ -63,7 +63,8 @@ def rasterize(
 
 def _enlarged(maps: np.ndarray, size: int) -> np.ndarray:
     images = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(maps, -1, 0))
-    return np.dstack([image.resize((size, size), Image.Resampling.BILINEAR) for image in images])
+    resized = (image.resize((size, size), Image.Resampling.BILINEAR) for image in images)
+    return np.dstack([np.asarray(image) for image in resized])
 
 
 def _body(rig: Rig, points: np.ndarray, camera: np.ndarray, size: int) -> np.ndarray:

@@ -265,8 +265,10 @@ class PixelAvatar(nn.Module):
 
             # The wider Gaussians behind keep clear of the outline, or they would blur it.
             solid = (2 * matte - 1).clamp(min=0)
-            halved = (F.avg_pool2d(x, 2) for x in (back_depth, surfels.eroded(solid, 3), rgb))
-            back = self._sheet(*halved, batch)
+            back_opacities = F.avg_pool2d(surfels.eroded(solid, 3), 2)
+            back = self._sheet(
+                F.avg_pool2d(back_depth, 2), back_opacities, F.avg_pool2d(rgb, 2), batch
+            )
             back = back._replace(steps=BACK_WIDTH * back.steps, mix=0 * back.mix)  # never a gap
             inside = surfels.eroded(solid, -(-size // 32))
             lining, seen_at = self._lining(rgb, inside, front_depth, batch)

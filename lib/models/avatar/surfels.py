@@ -1,7 +1,6 @@
 """A depth map as flat Gaussians, one a pixel, that give an image back when they are splatted."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -66,7 +65,7 @@ def _neighbours(maps: Tensor) -> list[Tensor]:
     return [padded.narrow(2, REACH + y, size).narrow(3, REACH + x, size) for y, x in STEPS]
 
 
-def _weighted_sum(weights: Sequence[Tensor], maps: Tensor) -> Tensor:
+def _weighted_sum(weights: Tensor, maps: Tensor) -> Tensor:
     total = torch.zeros_like(maps)
     for weight, shifted in zip(weights, _neighbours(maps), strict=True):
         total.addcmul_(weight, shifted)
