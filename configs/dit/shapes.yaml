@@ -25,17 +25,17 @@ data:
   fps: 4
   height: 32
   width: 32
-  batch_size: 16
+  batch_size: 32
   num_workers: 0
-  num_val_samples: 32
+  num_val_samples: 16
 optimizer:
-  lr: 2.5e-3
+  lr: 3.0e-3
   beta2: 0.99
   warmup_steps: 50
-  decay_steps: 4000
-  final_lr_ratio: 0.2
+  decay_steps: 3200
+  final_lr_ratio: 0.1
 run:
-  max_train_steps: 4000
-  validation_steps: 1000
+  max_train_steps: 3200
+  validation_steps: 1600
 ckpt:
-  save_ckpt_steps: 1000
+  save_ckpt_steps: 800
