@@ -33,9 +33,9 @@ optimizer:
   beta1: 0.85
   beta2: 0.99
   warmup_steps: 50
-  decay_steps: 3000
+  decay_steps: 2000
 run:
-  max_train_steps: 3000
+  max_train_steps: 2000
   validation_steps: 1000
   log_steps: 100
 ckpt:
