@@ -136,7 +136,7 @@ def main() -> None:
         model.encoder.compile_convolutions()
         model.quantizer.compile(dynamic=False)
         model.decoder.compile_convolutions()
-        msspec = torch.compile(msspec, dynamic=False)
+        msspec = torch.compile(msspec, dynamic=False) if cfg.loss.msspec else msspec
         compile_gan_losses(discriminator, scaler)
     log = MetricsLog(cfg, start, global_batch, device)
 

@@ -47,7 +47,7 @@ TINY = {
 EXPERIMENTS = {
     "speech_to_motion": """model.avatar=data/avatar model.encoder=data/whisper
         data.train_data_dir=data/train data.val_data_dir=data/val data.num_frames=16
-        model.encoder_blocks=1 model.width=16 model.dropout=0.1
+        model.encoder_blocks=1 model.width=16 model.dropout=0.1 data.fit_windows=32
         optimizer.lr=1e-2 optimizer.warmup_steps=4""",
 }
 

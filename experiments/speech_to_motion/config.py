@@ -17,6 +17,7 @@ class SpeechDataConfig(DataConfig):
     num_frames: Window = 64  # heard at once, in training and after; Whisper's limit is 30 s
     balance: Annotated[float, Rule(lambda power: 0 <= power <= 1, "from 0 to 1")] = 0.5
     augment: bool = True
+    fit_windows: Count = 256  # for the linear fit
 
 
 @dataclass
@@ -29,6 +30,7 @@ class MotionModelConfig:
         default_factory=lambda: [1, 2, 1]
     )
     dropout: Share = 0.6  # of the encoder's channels
+    linear_share: Annotated[Share, BOUND] = 0.5  # of the motion, from the linear fit
 
 
 @dataclass

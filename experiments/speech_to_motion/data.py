@@ -1,5 +1,7 @@
 """Speech, and how it moved the speaker's landmarks, from prepare_heads' clips."""
 
+import copy
+import dataclasses
 import os
 from pathlib import Path
 
@@ -76,6 +78,12 @@ class Clips(FileDataset):
 
 class TrainWindows(Clips):
     """As Clips, of data.num_frames. `mask` [T] is false where a window reaches beyond its clip."""
+
+    def plain(self) -> "TrainWindows":
+        """The same clips, without augmentation."""
+        windows = copy.copy(self)
+        windows.cfg = dataclasses.replace(self.cfg, augment=False)
+        return windows
 
     def load(self, index: int, rng: np.random.Generator) -> Item:
         wave, moves = self.read(index)

@@ -23,6 +23,9 @@ DECADES = 8
 PEAK = 0.5  # every window is brought to this level
 KERNEL = 5
 OUTPUT_SCALE = 0.01  # metres; expressions are a few of these
+LINEAR_BLOCK = 3  # of Whisper's, or its last
+LINEAR_FRAMES = (-2, 0, 2, 4)  # that the linear fit hears; lips move before their sound
+RIDGE = 1.0  # beside the features' variance of 1
 
 
 class SpeechEncoder(nn.Module):
@@ -60,6 +63,7 @@ class SpeechToMotion(nn.Module):
 
     basis: Tensor  # the rig's, [478, 3, E]
     feature_std: Tensor
+    linear: Tensor  # [LINEAR_FRAMES x d_model, E]
 
     def __init__(self, cfg: SpeechToMotionConfig, whisper: Any, basis: Tensor) -> None:
         super().__init__()
@@ -68,6 +72,9 @@ class SpeechToMotion(nn.Module):
         self.encoder = SpeechEncoder(whisper)
         self.register_buffer("basis", basis.clone())
         self.register_buffer("feature_std", torch.ones(self.encoder.channels, 1))
+        self.linear_share = cfg.model.linear_share
+        inputs = len(LINEAR_FRAMES) * whisper.config.d_model
+        self.register_buffer("linear", torch.zeros(inputs, basis.shape[-1]))
         self.project = nn.Conv1d(self.encoder.channels, width, 1)
         self.blocks = nn.ModuleList(
             nn.Conv1d(width, width, KERNEL, padding="same", dilation=dilation)
@@ -76,16 +83,40 @@ class SpeechToMotion(nn.Module):
         self.output = nn.Linear(width, basis.shape[-1])
         nn.init.zeros_(self.output.weight)
 
-    def measure_features(self, waves: Tensor) -> None:
-        """Once, before training: Whisper's channels differ widely in scale."""
-        self.feature_std.copy_(self.encoder(waves).std((0, 2))[:, None] + 1e-4)
+    def _linear_inputs(self, features: Tensor) -> Tensor:
+        """[B, channels, T] to [B, T, LINEAR_FRAMES x d_model]."""
+        block = features.chunk(len(self.encoder.whisper.layers), 1)[:LINEAR_BLOCK][-1].mT
+        frames = torch.arange(block.shape[1], device=block.device)
+        return torch.cat(
+            [block[:, (frames + n).clamp(0, len(frames) - 1)] for n in LINEAR_FRAMES], 2
+        )
 
-    def forward(self, wave: Tensor, gains: Tensor | float = 1.0) -> Tensor:
-        """[B, T x 640] to expressions [B, T, E]. `gains` [B, channels, 1] are for dropout."""
-        hidden = self.project(self.encoder(wave) / self.feature_std * gains)
+    def fit_linear(self, waves: Tensor, moves: Tensor, mask: Tensor) -> None:
+        """Once, before training: the channels' widely differing scales, and a ridge fit."""
+        features = torch.cat([self.encoder(some) for some in waves.split(8)])
+        self.feature_std.copy_(features.std((0, 2))[:, None] + 1e-4)
+        inputs = self._linear_inputs(features / self.feature_std)[mask]
+        expressions = moves.flatten(2) / MM @ self.basis.flatten(0, 1).pinverse().T  # [B, T, E]
+        targets = (expressions - expressions.mean(1, keepdim=True))[mask]
+        covariance = inputs.T @ inputs / len(inputs)
+        covariance.diagonal().add_(RIDGE)
+        self.linear.copy_(torch.linalg.solve(covariance, inputs.T @ targets / len(inputs)))
+
+    def forward(self, wave: Tensor, gains: Tensor | None = None) -> Tensor:
+        """[B, T x 640] to expressions [B, T, E].
+
+        With `gains` [B, channels, 1], which are training's dropout, it is the convolutions' alone.
+        """
+        features = self.encoder(wave) / self.feature_std
+        hidden = self.project(features if gains is None else features * gains)
         for block in self.blocks:
             hidden = hidden + block(F.gelu(hidden))
-        return OUTPUT_SCALE * self.output(hidden.mT).float()
+        learned = OUTPUT_SCALE * self.output(hidden.mT).float()
+        if gains is not None:
+            return learned
+        # The convolutions pick up the speakers' habits, and a linear fit cannot.
+        linear = self._linear_inputs(features) @ self.linear + learned.mean(1, keepdim=True)
+        return learned.lerp(linear, self.linear_share)
 
     def moves(self, expressions: Tensor) -> Tensor:
         """[..., E] to the landmarks' moves in millimetres, [..., 478, 3]."""
@@ -109,8 +140,7 @@ class SpeechToMotion(nn.Module):
                 yield earlier[:frames]
                 return
             wave = block if following is None else torch.cat([block, following])
-            first, second = self(F.pad(wave, (0, 2 * size - len(wave)))[None].to(device))[0].chunk(
-                2
-            )
+            window = F.pad(wave, (0, 2 * size - len(wave))).to(device)
+            first, second = self(window[None])[0].chunk(2)
             yield (first if earlier is None else earlier.lerp(first, fade))[:frames]
             earlier = second

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from lib import distributed
 from lib.checkpoint import Checkpoints
@@ -42,7 +42,6 @@ from .formats import describe_motion, export_motion, frozen_manifests, load_whis
 from .lips import ALL_LIPS, lip_error, opening, opening_correlation
 from .model import SpeechToMotion
 
-WINDOWS_FOR_SCALE = 32
 SHUFFLED_FRAMES = 5  # in a piece of the shuffled audio: about a syllable
 
 
@@ -97,8 +96,10 @@ def main() -> None:
     if start == 0 and cfg.ckpt.init_from:
         init_weights(model, read_saved(cfg.ckpt.init_from), cfg)
     elif start == 0:
-        waves = torch.stack([item["wave"] for item in train_set.fixed_items(WINDOWS_FOR_SCALE)])
-        model.measure_features(waves.to(device))
+        windows = to_device(
+            default_collate(train_set.plain().fixed_items(cfg.data.fit_windows)), device
+        )
+        model.fit_linear(windows["wave"], windows["moves"], windows["mask"])
     ddp = DDP(model, **distributed.ddp_options(deterministic))
     if distributed.should_compile(cfg.run, device):
         ddp.compile()

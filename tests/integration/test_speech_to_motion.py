@@ -11,7 +11,7 @@ import torch
 import quintet
 from experiments.speech_to_motion.animation import blinks, speak, voice_activity
 from experiments.speech_to_motion.config import MotionModelConfig, SpeechDataConfig
-from experiments.speech_to_motion.data import TrainWindows
+from experiments.speech_to_motion.data import Clips, TrainWindows
 from experiments.speech_to_motion.formats import load_motion, load_whisper
 from experiments.speech_to_motion.lips import MM, lip_error, opening, opening_correlation
 from experiments.speech_to_motion.model import SpeechEncoder, SpeechToMotion
@@ -198,3 +198,14 @@ def test_clips_without_audio_are_named(trainer, rig, tmp_path, capsys):
     windows = TrainWindows(SpeechDataConfig([str(mixed)]), "train", rig.template.numpy())
     assert sum(windows[n, 0]["skipped_files"] for n in range(4)) > 0
     assert "mute.mp4: has no audio; prepare it again" in capsys.readouterr().err
+
+
+def test_the_linear_fit_alone_follows_other_clips(trainer, model, rig):
+    model.linear_share = 1
+    clips = Clips(
+        SpeechDataConfig(val_data_dir=[str(trainer.data / "val")]), "val", rig.template.numpy()
+    )
+    clip = clips[0, 0]
+    predicted = model.moves(torch.cat(list(model.follow([clip["wave"]]))))
+    assert opening_correlation(predicted, clip["moves"]) > 0.5
+    assert lip_error(predicted, clip["moves"]) < lip_error(0 * predicted, clip["moves"])
