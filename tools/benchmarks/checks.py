@@ -17,7 +17,7 @@ from tools.benchmarks.training import SharedDevice
 STEPS = 120
 DEMO_FILES = 16
 DEMO_GB = 1  # nearly all CUDA's own
-# The loss that shows learning. On a CPU its last tenth is 0.23 to 0.7 of its first.
+# The loss that shows learning. On a CPU its last tenth is 0.23 to 0.77 of its first.
 LEARNING = {
     "syncnet": "train/loss",
     "codec": "train/loss_l2",
