@@ -81,7 +81,8 @@ def test_a_raw_video_scores_as_its_prepared_clip_does(shared, learned, tmp_path)
 
 
 def test_a_window_is_the_same_as_cut_from_the_whole_clip(trainers):
-    cfg = config("residual", f"data.train_data_dir={trainers('residual').data}/train")
+    data = trainers("residual").data
+    cfg = config("residual", f"data.train_data_dir={data}/train", f"data.val_data_dir={data}/val")
     dataset = TrainWindows(cfg.data, False, 1)
     item, path = dataset[0, 5], dataset.path(0)
     stacked = FrameStacker(cfg, torch.device("cpu"))(as_batch(item))
