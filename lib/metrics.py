@@ -1,6 +1,7 @@
 """A run's log: metrics.jsonl, TensorBoard, the loss charts and the progress bar."""
 
 import contextlib
+import gc
 import json
 import math
 import resource
@@ -195,6 +196,7 @@ class MetricsLog:
             shown = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
             self.bar.write(f"step {step}: {shown}")
             plot_metrics(list(rows.values()), self.folder / "loss_charts" / "loss.png")
+            gc.collect()  # figures are cycles, and Python seldom collects old ones by itself
         self._open_window(step)
 
     def close(self, best_step: int | None) -> None:
