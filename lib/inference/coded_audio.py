@@ -27,6 +27,7 @@ CHECKSUM_BYTES = 4
 BLOCK_FRAMES = 800  # a multiple of 8, so a block ends on a byte
 MAX_HOURS = 100
 MAX_CHANNELS = 32
+MIN_RESAMPLED = 100  # samples; the resampler would swallow fewer
 
 
 class Header(NamedTuple):
@@ -38,6 +39,28 @@ class Header(NamedTuple):
     codebooks: int
     samples: int
     frames: int
+
+
+class ResampledAudio:
+    """A file's audio at a model's rate, and its true length, which a header may misstate."""
+
+    def __init__(self, path: Path, file_rate: int, rate: int, channels: int) -> None:
+        self.path = path
+        self.file_rate = file_rate
+        self.rate = rate
+        self.channels = channels
+        self.samples = 0  # at the file's rate; known once `pieces` has ended
+
+    def _counted(self) -> Iterator[np.ndarray]:
+        self.samples = 0
+        for piece in media.stream_audio(self.path, self.file_rate, self.channels):
+            self.samples += piece.shape[1]
+            yield piece
+        if self.file_rate != self.rate and self.samples < MIN_RESAMPLED:
+            yield np.zeros((self.channels, MIN_RESAMPLED), np.float32)
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        return media.resample(self._counted(), self.channels, self.file_rate, self.rate)
 
 
 def pack(codes: np.ndarray, bits: int) -> bytes:
@@ -58,7 +81,6 @@ def _check_limits(path: Path, rate: int, channels: int, seconds: float) -> None:
 def encode_file(codec: AudioCodec, source: Path, target: Path, kbps: float | None) -> None:
     cfg = codec.cfg
     info = media.audio_info(source)
-    samples = 0
     frames = 0
     _check_limits(source, info.rate, info.channels, info.seconds)
     codebooks = codec.codebooks_at(kbps)
@@ -66,16 +88,9 @@ def encode_file(codec: AudioCodec, source: Path, target: Path, kbps: float | Non
     # A stereo model codes an odd channel out as both of its sides.
     rows = np.minimum(np.arange(streams * cfg.channels), info.channels - 1).reshape(streams, -1)
 
-    def counted() -> Iterator[np.ndarray]:
-        nonlocal samples
-        for piece in media.stream_audio(source, info.rate, info.channels):
-            samples += piece.shape[1]
-            yield piece
-        if info.rate != cfg.sample_rate and samples < 100:  # the resampler would swallow it
-            yield np.zeros((info.channels, 100), np.float32)
-
-    pieces = media.resample(counted(), info.channels, info.rate, cfg.sample_rate)
-    waves = in_blocks((torch.from_numpy(piece[rows]) for piece in pieces), BLOCK_FRAMES * cfg.hop)
+    audio = ResampledAudio(source, info.rate, cfg.sample_rate, info.channels)
+    pieces = (torch.from_numpy(piece[rows]) for piece in audio.pieces())
+    waves = in_blocks(pieces, BLOCK_FRAMES * cfg.hop)
     codec.keep()
     with atomic_file(target) as temporary, open(temporary, "w+b") as file:
         file.seek(LAYOUT.size)
@@ -83,7 +98,7 @@ def encode_file(codec: AudioCodec, source: Path, target: Path, kbps: float | Non
             file.write(pack(rearrange(codes, "s q t -> t s q").cpu().numpy(), cfg.bits))
             frames += codes.shape[-1]
         size = file.tell()
-        sizes = (info.rate, info.channels, codebooks, samples, frames)
+        sizes = (info.rate, info.channels, codebooks, audio.samples, frames)
         file.seek(0)
         file.write(LAYOUT.pack(MAGIC, VERSION, codec.fingerprint, *sizes))
         file.write(_checksum(file, size))

@@ -1,7 +1,6 @@
 """Token files: a .npy [codebooks, frames], and after it, where numpy does not look, its origin."""
 
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +13,12 @@ from ..files import atomic_file
 from ..manifest import content_digest
 from ..schemas.codec import MAX_RATE
 from .codec import AudioCodec
-from .coded_audio import BLOCK_FRAMES, exactly
+from .coded_audio import BLOCK_FRAMES, ResampledAudio, exactly
 
 MAGIC = b"QNTT"
 VERSION = 1
 LAYOUT = struct.Struct("<4sB8sIQ8s")
 DIGESTED_BYTES = 1 << 16
-MIN_RESAMPLED = 100  # samples; the resampler would swallow fewer
 
 
 class Origin(NamedTuple):
@@ -34,27 +32,13 @@ def source_digest(path: Path) -> bytes:
     return bytes.fromhex(content_digest(path, DIGESTED_BYTES))[:8]
 
 
-class Source:
-    """An audio file, as a model takes it."""
+class Source(ResampledAudio):
+    """An audio file to tokenize."""
 
     def __init__(self, path: Path, rate: int, channels: int) -> None:
-        self.path = path
         self.info = media.audio_info(path)
         self.digest = source_digest(path)
-        self.model_rate = rate
-        self.model_channels = channels
-        self.samples = 0  # at its own rate; known once `pieces` has ended
-
-    def _counted(self) -> Iterator[np.ndarray]:
-        self.samples = 0
-        for piece in media.stream_audio(self.path, self.info.rate, self.model_channels):
-            self.samples += piece.shape[1]
-            yield piece
-        if self.info.rate != self.model_rate and self.samples < MIN_RESAMPLED:
-            yield np.zeros((self.model_channels, MIN_RESAMPLED), np.float32)
-
-    def pieces(self) -> Iterator[np.ndarray]:
-        return media.resample(self._counted(), self.model_channels, self.info.rate, self.model_rate)
+        super().__init__(path, self.info.rate, rate, channels)
 
 
 def write_tokens(path: Path, tokens: np.ndarray, codec: AudioCodec, source: Source) -> None:
