@@ -40,6 +40,7 @@ Natural = Annotated[int, NOT_NEGATIVE]
 Positive = Annotated[float, POSITIVE]
 Weight = Annotated[float, NOT_NEGATIVE]
 Share = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+UnitInterval = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
 FREE = "free"  # in a key's annotation: a resumed run may change it
 BOUND = "bound"  # in a key's annotation: trained weights depend on it, and no shape shows that
 TRAINING_SECTIONS = ("optimizer.", "loss.", "ckpt.", "discriminator.", "balancer.", "quantizer.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from lib.config import BOUND, Count, Rule, Share, Weight
+from lib.config import BOUND, Count, Rule, Share, UnitInterval, Weight
 from lib.errors import require
 from lib.schemas.common import Config, DataConfig
 
@@ -15,7 +15,7 @@ Window = Annotated[
 @dataclass
 class SpeechDataConfig(DataConfig):
     num_frames: Window = 64  # heard at once, in training and after; Whisper's limit is 30 s
-    balance: Annotated[float, Rule(lambda power: 0 <= power <= 1, "from 0 to 1")] = 0.5
+    balance: UnitInterval = 0.5
     augment: bool = True
     fit_windows: Count = 256  # for the linear fit
 

@@ -3,7 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import BOUND, NOT_NEGATIVE, Count, Natural, Positive, Rule, Share, Weight
+from ..config import (
+    BOUND,
+    NOT_NEGATIVE,
+    Count,
+    Natural,
+    Positive,
+    Share,
+    UnitInterval,
+    Weight,
+)
 from ..errors import require
 from .common import DataConfig
 
@@ -35,7 +44,7 @@ class AudioDataConfig(DataConfig):
     # A factor for each of train_data_dir, or of train_fileslist. Empty: all 1.
     train_weights: Annotated[list[float], NOT_NEGATIVE] = field(default_factory=list)
     # A file's weight is its duration to this power, so 0 draws files evenly.
-    duration_power: Annotated[float, Rule(lambda power: 0 <= power <= 1, "0 to 1")] = 1.0
+    duration_power: UnitInterval = 1.0
     silence_rms: Share = 0.002  # -54 dBFS. A quieter crop is drawn again
     cache_mb: Natural = 512  # a set that fits is kept decoded, in each process that loads
 

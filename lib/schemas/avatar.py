@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from ..config import BOUND, FREE, NOT_NEGATIVE, Count, Rule, one_of, walk
+from ..config import BOUND, FREE, NOT_NEGATIVE, Count, Rule, UnitInterval, one_of, walk
 from ..errors import require
 from .common import Config, DataConfig, OptimizerConfig, PatchDiscriminatorConfig
 
@@ -16,7 +16,7 @@ class HeadDataConfig(DataConfig):
     photo_resolution: Count = 504
     views: Count = 8
     val_views: Count = 8
-    balance: Annotated[float, Rule(lambda power: 0 <= power <= 1, "0 to 1")] = 0.0
+    balance: UnitInterval = 0.0
 
 
 @dataclass

@@ -4,7 +4,18 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
-from ..config import BOUND, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..config import (
+    BOUND,
+    POSITIVE,
+    Count,
+    Natural,
+    Positive,
+    Rule,
+    Share,
+    UnitInterval,
+    Weight,
+    one_of,
+)
 from ..errors import require
 from .audio import AudioDataConfig, MelBands, MelConfig
 from .common import Config, DiscriminatorConfig, OptimizerConfig
@@ -129,7 +140,7 @@ class QuantizerConfig:
     start_step: Count = 1  # before it, the decoder gets the unquantized latent
     decay: Share = 0.99
     dead_below: Share = 0.1  # of the mean usage
-    dropout: Annotated[float, Rule(lambda share: 0 <= share <= 1, "0 to 1")] = 1.0
+    dropout: UnitInterval = 1.0
 
 
 @dataclass

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-from ..config import BOUND, FREE, POSITIVE, Count, Natural, Positive, Rule, Share, Weight, one_of
+from ..config import (
+    BOUND,
+    FREE,
+    POSITIVE,
+    Count,
+    Natural,
+    Positive,
+    Share,
+    UnitInterval,
+    Weight,
+    one_of,
+)
 from ..errors import require
 from .common import Config, DataConfig, OptimizerConfig
 
@@ -11,7 +22,6 @@ SCHEDULERS = {"iddpm": ("ddim", "ddpm", "dpm++"), "flow": ("euler", "dpm++")}  #
 SCHEDULER = one_of("", "ddim", "ddpm", "dpm++", "euler")
 ASPECT_RATIOS = (0.5, 0.5625, 0.75, 1.0, 1.333, 1.778, 2.0)
 WAN_TOKENS = 512  # Wan attends to padding, so every caption is padded as in its training
-Probability = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
 
 
 class Shape(NamedTuple):
@@ -112,7 +122,7 @@ class DiffusionConfig:
     caption_dropout: Share = 0.1
     time_mean: float = 0.0  # of flow's logit-normal times; above 0 is towards noise
     time_std: Positive = 1.0
-    first_frame: Probability = 0.0  # the share of clips whose first frame is given clean
+    first_frame: UnitInterval = 0.0  # the share of clips whose first frame is given clean
 
 
 @dataclass
